@@ -1,0 +1,1 @@
+"""A small GPT-2 and its command line."""

@@ -1,0 +1,40 @@
+"""How jaxlayout refuses and warns."""
+
+import inspect
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+_LIBRARIES = ("jaxlayout", "jax", "optax", "flax", "equinox", "contextlib", "functools")
+
+
+class LayoutError(ValueError):
+    """A layout, mesh or tree that cannot be used. The message names the value and the remedy."""
+
+
+class LayoutWarning(UserWarning):
+    """The result is right, but holds or moves more bytes than the caller probably expects."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however many library frames lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LayoutWarning, stacklevel=level)
+
+
+def integer(value: Any, what: str, minimum: int | None = None) -> int:
+    """``value`` as an ``int``, or a refusal that calls it ``what``."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise LayoutError(f"{what} must be an integer, not {value!r}.")
+    if minimum is not None and value < minimum:
+        raise LayoutError(f"{what} must be at least {minimum}, not {value}.")
+    return operator.index(value)
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    """Names for a message, cut short when there are many."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")

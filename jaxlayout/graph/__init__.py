@@ -1,0 +1,1 @@
+"""Traced programs: one walker and one table of dimension rules."""

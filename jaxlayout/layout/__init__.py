@@ -1,0 +1,1 @@
+"""The layout model, meshes, path rules and strategy files. Nothing here traces."""

@@ -1,0 +1,103 @@
+"""Making meshes, and factoring their axes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from jaxlayout.errors import LayoutError, integer
+from jaxlayout.layout import factors
+from jaxlayout.layout.specs import AnyMesh, Axes, as_axes, check_axes, explicit_axes
+
+
+def make_mesh(axes: Mapping[str, int], *, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh with Auto axes, from ``{name: size}``. One size may be -1, for all remaining devices.
+
+    ``devices`` fill the mesh in the order given. By default JAX arranges its devices to suit the interconnect.
+
+    >>> dict(make_mesh({"data": -1, "model": 2}).shape)
+    {'data': 4, 'model': 2}
+    """
+    available = jax.devices() if devices is None else list(np.ravel(devices))
+    sizes = _sizes(axes, len(available))
+    chosen, kinds = available[: math.prod(sizes)], (AxisType.Auto,) * len(sizes)
+    if devices is None:
+        return jax.make_mesh(sizes, tuple(axes), kinds, devices=chosen)
+    return Mesh(np.array(chosen).reshape(sizes), tuple(axes), axis_types=kinds)
+
+
+def _sizes(axes: Mapping[str, int], available: int) -> tuple[int, ...]:
+    if not isinstance(axes, Mapping) or not axes or not all(isinstance(name, str) for name in axes):
+        raise LayoutError(f'axes must map names to sizes, such as {{"data": -1, "model": 2}}, not {axes!r}.')
+    sizes = [integer(size, f'The size of axis "{name}"') for name, size in axes.items()]
+    if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+        raise LayoutError(f"Mesh {dict(axes)}: sizes must be positive, except that one of them may be -1.")
+    fixed = abs(math.prod(sizes))
+    if fixed > available:
+        raise too_few_devices(f"Mesh {dict(axes)}", fixed, available)
+    if -1 in sizes and available % fixed:
+        raise LayoutError(
+            f"Mesh {dict(axes)}: the fixed sizes make {fixed}, which does not divide the {available} devices. "
+            "Change a size, or replace -1 with a number to leave some devices out."
+        )
+    return tuple(available // fixed if size == -1 else size for size in sizes)
+
+
+def too_few_devices(what: str, needed: int, available: int) -> LayoutError:
+    return LayoutError(
+        f"{what} needs {needed} devices, but there are {available}. Use smaller sizes, or try it on virtual devices: "
+        f'call jax.config.update("jax_num_cpu_devices", {needed}) before any other use of JAX.'
+    )
+
+
+def rearranged(mesh: AnyMesh, sizes: Sequence[int], names: Sequence[str], kinds: Sequence[AxisType]) -> AnyMesh:
+    """The same devices in the same order, under other axes."""
+    if isinstance(mesh, Mesh):
+        return Mesh(mesh.devices.reshape(sizes), tuple(names), axis_types=tuple(kinds))
+    return AbstractMesh(tuple(sizes), tuple(names), tuple(kinds))
+
+
+def factored(mesh: AnyMesh, *arrangements: Sequence[int]) -> AnyMesh | None:
+    """``mesh`` with axes factored until it refines every arrangement, or None if no mesh does.
+
+    The parts of an axis "data" are called "data.0", "data.1" and so on, most significant first.
+    """
+    fine = factors.common_refinement(mesh.axis_sizes, *arrangements)
+    if fine is None:
+        return None
+    names, sizes, kinds = [], [], []
+    groups = factors.grouping(mesh.axis_sizes, fine) or []
+    for name, kind, group in zip(mesh.axis_names, mesh.axis_types or (), groups, strict=True):
+        parts = [fine[i] for i in group] or [1]
+        names += [name] if len(parts) == 1 else [f"{name}.{i}" for i in range(len(parts))]
+        sizes += parts
+        kinds += [kind] * len(parts)
+    return mesh if len(names) == len(mesh.axis_names) else rearranged(mesh, sizes, names, kinds)
+
+
+def parts_of(axes: Axes, mesh: AnyMesh) -> Axes:
+    """``axes``, with each one that ``factored`` took apart replaced by its parts."""
+    found: list[str] = []
+    for axis in axes:
+        parts = [name for name in mesh.axis_names if str(name).startswith(f"{axis}.")]
+        found += parts if parts and axis not in mesh.axis_names else [axis]
+    return tuple(found)
+
+
+def named_axes(argument: str, value: Any, mesh: AnyMesh) -> Axes:
+    """The mesh axes that an argument such as ``over`` names, checked."""
+    axes = parts_of(as_axes(value), mesh)
+    check_axes(f"{argument}={value!r}", axes, mesh)
+    return axes
+
+
+def require_unmixed(what: str, mesh: AnyMesh, needed: AnyMesh) -> None:
+    """Refuse to bring in a second mesh beside one with Explicit axes, which JAX would reject later."""
+    if needed is not mesh and explicit_axes(mesh):
+        raise LayoutError(
+            f"{what} needs the mesh {dict(needed.shape)}, and Explicit axes cannot mix it with {dict(mesh.shape)}. "
+            f"Make jax.make_mesh({tuple(needed.axis_sizes)}, {needed.axis_names}) and use that mesh throughout."
+        )

@@ -1,0 +1,69 @@
+"""Naming the leaves of a tree, alike whether or not flax has boxed them."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+Path = tuple[str, ...]
+
+
+class Leaf(NamedTuple):
+    path: Path
+    value: Any
+    box: Any
+    """The flax ``Partitioned`` or ``Variable`` round the value, or None."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+
+def name_of(path: Path) -> str:
+    return "/".join(path) or "(root)"
+
+
+def flax_type(module: str, name: str) -> Any:
+    """A flax class for ``isinstance``. Nothing is an instance of it until the user has imported that module."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_box(node: Any) -> bool:
+    return isinstance(node, (flax_type("flax.core.meta", "AxisMetadata"), flax_type("flax.nnx", "Variable")))
+
+
+def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> list[Leaf]:
+    """The leaves in ``jax.tree.leaves`` order. A box adds nothing to its value's path."""
+    found = []
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_box(x) or is_leaf(x)):
+        path = _path(keys)
+        if is_box(node):
+            inside = jax.tree.leaves_with_path(node, is_leaf=is_leaf)
+            found += [Leaf(path + _path(inner[1:]), value, node) for inner, value in inside]
+        else:
+            found.append(Leaf(path, node, None))
+    return found
+
+
+def _path(keys: Any) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def is_array(x: Any) -> bool:
+    """True for arrays, tracers and ``ShapeDtypeStruct``s; false for an equinox model's functions and numbers."""
+    return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+def nbytes(x: Any) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def known_sharding(x: Any) -> jax.sharding.NamedSharding | None:
+    """The ``NamedSharding`` of an array or shape, or of a tracer whose axes are all Explicit."""
+    if isinstance(x, jax.core.Tracer):
+        sharding = jax.typeof(x).sharding
+        return sharding if set(sharding.mesh.axis_types or ()) == {jax.sharding.AxisType.Explicit} else None
+    sharding = getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, jax.sharding.NamedSharding) and not sharding.mesh.empty else None

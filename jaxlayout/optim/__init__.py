@@ -1,0 +1,1 @@
+"""Optimizer state layouts, the optax wrapper and accumulated gradients."""

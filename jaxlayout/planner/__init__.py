@@ -1,0 +1,1 @@
+"""Choosing every layout of a step."""

@@ -1,0 +1,1 @@
+"""Routes between layouts, and running them."""

@@ -1,0 +1,1 @@
+"""Program rewrites: cancelled conversions and ratio splits."""
