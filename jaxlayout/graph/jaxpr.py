@@ -1,0 +1,271 @@
+"""Traced programs as plain graphs. This is the only file that knows how a jaxpr is built.
+
+A ``Graph`` is a list of ``Op``s over ``Value``s. Plain ``jit`` calls are inlined. Loops, branches, remat, custom
+derivatives and ``shard_map`` stay single ops with ``bodies``, which ``Link``s join to the values outside. Every
+call site gets values of its own, so an analysis is a dictionary keyed by ``Value``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core, source_info_util
+from jax.sharding import NamedSharding
+
+from jaxlayout import compat
+from jaxlayout.errors import LayoutError
+from jaxlayout.layout.specs import constrain
+
+MAX_DEPTH = 64
+"""The deepest nesting of calls, loops and branches that is followed."""
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_CALLS = ("jit", "closed_call", "core_call", "call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_VARIABLE = object()
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array in a graph. Constants and literals carry their contents."""
+
+    aval: Any
+    contents: Any = _VARIABLE
+
+    @property
+    def is_constant(self) -> bool:
+        return self.contents is not _VARIABLE
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * getattr(self.dtype, "itemsize", 0)
+
+
+class Link(NamedTuple):
+    """``target`` takes its contents from ``source``, across the edge of a body."""
+
+    source: Value
+    target: Value
+    shift: int = 0
+    """Leading dimensions gained: -1 where a scan slices its input, +1 where it stacks its output."""
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One primitive, applied once."""
+
+    name: str
+    params: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    _eqn: Any
+    _origin: Any
+    bodies: list[Graph] = field(default_factory=list)
+    """A scan's or call's body, a cond's branches, or a while's condition and body."""
+    entries: list[Link] = field(default_factory=list)
+    """From the inputs into the bodies."""
+    carries: list[Link] = field(default_factory=list)
+    """From the end of one trip of a loop to the start of the next."""
+    exits: list[Link] = field(default_factory=list)
+    """From the bodies to the outputs."""
+
+    @property
+    def source(self) -> str:
+        """The user's line, as ``file:line:column (function)``."""
+        return source_info_util.summarize(self._origin)
+
+    @property
+    def trips(self) -> int:
+        """How often the bodies run. A while loop, whose count is unknown, counts once."""
+        return self.params["length"] if self.name == "scan" else 1
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the op must run even if nothing reads its outputs."""
+        return any(type(effect).__name__ != "NamedAxisEffect" for effect in self._eqn.effects)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Whatever is traced inside gets this op's source line and name scope."""
+        stack = source_info_util.current_name_stack() + self._origin.name_stack
+        with source_info_util.user_context(self._origin.traceback, name_stack=stack):
+            yield
+
+    def apply(self, *args: Any, **params: Any) -> list[Any]:
+        """Run the op as traced, bodies and custom derivatives included. ``params`` override its own."""
+        with self.context(), self._eqn.ctx.manager:
+            result = compat.bind(self._eqn.primitive, args, self.params | params)
+        return list(result) if self._eqn.primitive.multiple_results else [result]
+
+    def rebuild(self, args: Sequence[Any], run: Callable[[Graph, list[Any]], Sequence[Any]]) -> list[Any]:
+        """Run the op with ``run(body, inputs)`` in place of each body. Values may change shape on the way.
+
+        An op with a custom derivative runs as traced, since its rule is written for that body.
+        """
+        if not self.bodies or self.name.startswith("custom_"):
+            return self.apply(*args)
+        calls = [lambda *xs, body=body: list(run(body, list(xs))) for body in self.bodies]
+        with self.context():
+            return list(_REBUILD[self.name](self, list(args), *calls))
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
+    """The graph of ``fn`` on the leaves of ``args``, and the tree of its results' shapes."""
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return _graph(closed, 0, None), shapes
+
+
+def _graph(jaxpr: Any, depth: int, caller: Any) -> Graph:
+    inputs = [Value(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+    ops: list[Op] = []
+    return Graph(inputs, ops, _read(jaxpr, inputs, ops, depth, caller))
+
+
+def _read(closed: Any, inputs: list[Value], ops: list[Op], depth: int, caller: Any) -> list[Value]:
+    """Append the equations of a jaxpr to ``ops``, and return its outputs."""
+    if depth > MAX_DEPTH:
+        raise LayoutError(f"Calls, loops and branches nest more than {MAX_DEPTH} deep. Remove some levels of jit.")
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    values |= {v: Value(v.aval, x) for v, x in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)}
+    # JAX caches the traces of its own functions, whose lines are then those of the first caller ever.
+    borrowed = caller is not None and _JAX_FOLDER in (jaxpr.debug_info.func_src_info or "")
+
+    def value(atom: Any) -> Value:
+        return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        name, operands, origin = eqn.primitive.name, [value(atom) for atom in eqn.invars], eqn.source_info
+        if caller is not None:
+            own = borrowed and name == "jit" and _JAX_FOLDER not in _function_line(eqn.params["jaxpr"])
+            traceback = caller.traceback if borrowed and not own else origin.traceback
+            origin = origin.replace(traceback=traceback, name_stack=caller.name_stack + origin.name_stack)
+        if name == "jit" and not any(_shardings(eqn.params, "in") + _shardings(eqn.params, "out")):
+            results = _read(eqn.params["jaxpr"], operands, ops, depth + 1, origin)
+        else:
+            results = [Value(var.aval) for var in eqn.outvars]
+            ops.append(op := Op(name, eqn.params, operands, results, eqn, origin))
+            op.bodies = [_graph(body, depth + 1, None) for body in _bodies(op)]
+            if op.bodies:
+                _connect(op)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [value(atom) for atom in jaxpr.outvars]
+
+
+def _function_line(closed: Any) -> str:
+    return closed.jaxpr.debug_info.func_src_info or ""
+
+
+def _shardings(params: dict[str, Any], side: str) -> list[NamedSharding | None]:
+    return [s if isinstance(s, NamedSharding) else None for s in params[f"{side}_shardings"]]
+
+
+def _bodies(op: Op) -> Sequence[Any]:
+    if op.name == "cond":
+        return op.params["branches"]
+    if op.name == "while":
+        return op.params["cond_jaxpr"], op.params["body_jaxpr"]
+    if op.name in (*_CALLS, "scan", "shard_map"):
+        return [op.params["jaxpr" if "jaxpr" in op.params else "call_jaxpr"]]
+    return ()
+
+
+def scan_groups(op: Op) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried. Sliced ones have one more dimension."""
+    (body,) = op.bodies
+    unsliced = sum(len(a.shape) == len(b.shape) for a, b in zip(op.inputs, body.inputs, strict=True))
+    carried = sum(len(a.shape) == len(b.shape) for a, b in zip(op.outputs, body.outputs, strict=True))
+    return unsliced - carried, carried
+
+
+def _links(sources: Sequence[Value], targets: Sequence[Value]) -> list[Link]:
+    return [Link(a, b, len(b.shape) - len(a.shape)) for a, b in zip(sources, targets, strict=True)]
+
+
+def _connect(op: Op) -> None:
+    body = op.bodies[-1]
+    if op.name == "while":
+        test, first, count = op.bodies[0], op.params["cond_nconsts"], len(op.outputs)
+        start = op.inputs[len(op.inputs) - count :]
+        op.entries = _links(op.inputs[:first] + start, test.inputs) + _links(op.inputs[first:], body.inputs)
+        op.carries = [x for graph in op.bodies for x in _links(body.outputs, graph.inputs[len(graph.inputs) - count :])]
+        op.exits = _links(test.inputs[first:], op.outputs)
+        return
+    for branch in op.bodies:
+        op.entries += _links(op.inputs[op.name == "cond" :], branch.inputs)
+        op.exits += _links(branch.outputs, op.outputs)
+    if op.name == "scan":
+        constants, carried = scan_groups(op)
+        op.carries = _links(body.outputs[:carried], body.inputs[constants : constants + carried])
+
+
+def _scan(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+    constants, carried = scan_groups(op)
+
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(*args[:constants], *carry, *xs)
+        return results[:carried], results[carried:]
+
+    options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
+    carry, stacked = jax.lax.scan(step, args[constants : constants + carried], args[constants + carried :], **options)
+    return carry + stacked
+
+
+def _while(op: Op, args: list[Any], test: Callable[..., list[Any]], body: Callable[..., list[Any]]) -> list[Any]:
+    first = op.params["cond_nconsts"]
+    last = first + op.params["body_nconsts"]
+    return jax.lax.while_loop(lambda c: test(*args[:first], *c)[0], lambda c: body(*args[first:last], *c), args[last:])
+
+
+def _remat(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+    guard = op.params["prevent_cse"]
+    guards = guard if isinstance(guard, tuple) else (guard,) * len(args)
+    if not op.params["differentiated"]:
+        return jax.checkpoint(body, prevent_cse=any(guards), policy=op.params["policy"])(*args)
+    # This is the recomputation itself. A barrier keeps the compiler from merging it with the forward pass.
+    held = iter(jax.lax.optimization_barrier([x for x, g in zip(args, guards, strict=True) if g]))
+    return body(*(next(held) if g else x for x, g in zip(args, guards, strict=True)))
+
+
+def _jit(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+    def placed(values: list[Any], side: str) -> list[Any]:
+        return [x if s is None else constrain(x, s) for x, s in zip(values, _shardings(op.params, side), strict=True)]
+
+    return placed(body(*placed(args, "in")), "out")
+
+
+def _shard_map(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+    options = {key: op.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return jax.shard_map(lambda *xs: tuple(body(*xs)), axis_names=compat.manual_axes(op.params), **options)(*args)
+
+
+_REBUILD: dict[str, Callable[..., Sequence[Any]]] = {
+    **dict.fromkeys(_CALLS, lambda op, args, body: body(*args)),
+    "cond": lambda op, args, *branches: jax.lax.switch(args[0], branches, *args[1:]),
+    "jit": _jit,
+    "checkpoint": _remat,
+    "remat2": _remat,
+    "scan": _scan,
+    "shard_map": _shard_map,
+    "while": _while,
+}

@@ -1,0 +1,75 @@
+"""The walker: visit a graph's ops, run an analysis to its fixed point, or replay it with changes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
+
+
+def walk(graph: Graph, enclosing: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
+    """Every op at any depth, in order, with the ops that enclose it."""
+    for op in graph.ops:
+        yield op, enclosing
+        for body in op.bodies:
+            yield from walk(body, (*enclosing, op))
+
+
+def propagate(
+    graph: Graph,
+    on_op: Callable[[Op], object],
+    on_link: Callable[[Link], bool],
+    *,
+    backward: bool = False,
+    enter: Callable[[Op], bool] = lambda op: True,
+) -> None:
+    """Drive a data-flow analysis through the graph and its bodies.
+
+    ``on_op`` sees each op that has no bodies or that ``enter`` declines. ``on_link`` carries a fact across the edge
+    of a body and says whether that changed anything; loops are revisited until it does not.
+    """
+    for op in reversed(graph.ops) if backward else graph.ops:
+        if not (op.bodies and enter(op)):
+            on_op(op)
+            continue
+        before, after = (op.exits, op.entries) if backward else (op.entries, op.exits)
+        for link in before:
+            on_link(link)
+        changed = True
+        while changed:
+            for body in op.bodies:
+                propagate(body, on_op, on_link, backward=backward, enter=enter)
+            changed = sum(map(on_link, op.carries)) > 0
+        for link in after:
+            on_link(link)
+
+
+def downstream(graph: Graph, sources: Sequence[Value], passes: Callable[[Op], bool] = lambda op: True) -> set[Value]:
+    """The values computed from ``sources``, through the ops that ``passes`` accepts."""
+    reached = set(sources)
+
+    def on_op(op: Op) -> None:
+        if not reached.isdisjoint(op.inputs) and passes(op):
+            reached.update(op.outputs)
+
+    def on_link(link: Link) -> bool:
+        new = link.source in reached and link.target not in reached
+        if new:
+            reached.add(link.target)
+        return new
+
+    propagate(graph, on_op, on_link)
+    return reached
+
+
+def replay(
+    graph: Graph, args: Sequence[Any], run: Callable[[Op, list[Any]], Sequence[Any]] = lambda op, xs: op.apply(*xs)
+) -> list[Any]:
+    """Evaluate the graph with ``run(op, inputs)`` for each top-level op. ``Op.rebuild`` takes a replay inside one."""
+    values = dict(zip(graph.inputs, args, strict=True))
+
+    def read(value: Value) -> Any:
+        return value.contents if value.is_constant else values[value]
+
+    for op in graph.ops:
+        values.update(zip(op.outputs, run(op, [read(value) for value in op.inputs]), strict=True))
+    return [read(value) for value in graph.outputs]
