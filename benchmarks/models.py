@@ -1,0 +1,90 @@
+"""The language models that the benchmarks share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+
+from jaxlayout.demo import gpt2
+
+
+@dataclass(frozen=True)
+class Model:
+    init: Callable[[jax.Array], Any]
+    loss: Callable[[Any, jax.Array], jax.Array]
+    """Of the parameters and of tokens shaped (rows, sequence + 1)."""
+    rules: dict[str, P]
+    """Megatron's layout over the axis "model"."""
+    vocabulary: int
+
+    @property
+    def shapes(self) -> Any:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+
+def gpt2_model(**sizes: int) -> Model:
+    """GPT-2 small, unless ``sizes`` say otherwise. Float32, with its layers unrolled."""
+    config = gpt2.Config(**sizes)
+    loss = functools.partial(gpt2.loss, config=config)
+    return Model(functools.partial(gpt2.init, config), loss, gpt2.RULES, config.vocabulary)
+
+
+def llama_model(
+    vocabulary: int = 128256, width: int = 4096, hidden: int = 14336, layers: int = 32, heads: int = 32, groups: int = 8
+) -> Model:
+    """The shapes of Llama 3 8B: float32 parameters, bfloat16 arithmetic, scanned and rematerialised layers."""
+    size = width // heads
+    matrices = {
+        "q": (width, width),
+        "k": (width, groups * size),
+        "v": (width, groups * size),
+        "out": (width, width),
+        "gate": (width, hidden),
+        "up": (width, hidden),
+        "down": (hidden, width),
+    }
+
+    def init(key: jax.Array) -> Any:
+        keys = iter(jax.random.split(key, 2 + len(matrices)))
+        stack = {name: 0.02 * jax.random.normal(next(keys), (layers, *shape)) for name, shape in matrices.items()}
+        return {
+            "embed": 0.02 * jax.random.normal(next(keys), (vocabulary, width)),
+            "layers": stack | {"norm1": jnp.ones((layers, width)), "norm2": jnp.ones((layers, width))},
+            "norm": jnp.ones(width),
+            "head": 0.02 * jax.random.normal(next(keys), (width, vocabulary)),
+        }
+
+    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        return (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale).astype(jnp.bfloat16)
+
+    @jax.checkpoint
+    def layer(x: jax.Array, params: Any) -> tuple[jax.Array, None]:
+        w = {name: params[name].astype(jnp.bfloat16) for name in matrices}
+        h = norm(x, params["norm1"])
+        q = (h @ w["q"]).reshape(*x.shape[:2], groups, heads // groups, size)
+        k, v = ((h @ w[name]).reshape(*x.shape[:2], groups, size) for name in "kv")
+        scores = jnp.einsum("bqgrd,bkgd->bgrqk", q, k) * size**-0.5
+        weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -1e30))
+        x += jnp.einsum("bgrqk,bkgd->bqgrd", weights, v).reshape(x.shape) @ w["out"]
+        h = norm(x, params["norm2"])
+        return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], None
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        x, _ = jax.lax.scan(layer, params["embed"][tokens[:, :-1]].astype(jnp.bfloat16), params["layers"])
+        logits = norm(x, params["norm"]) @ params["head"].astype(jnp.bfloat16)
+        return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), tokens[:, 1:]).mean()
+
+    rules = {
+        "embed": P("model"),
+        "head": P(None, "model"),
+        "/(q|k|v|gate|up)$": P(None, None, "model"),
+        "out|down": P(None, "model"),
+        "norm": P(),
+    }
+    return Model(init, loss, rules, vocabulary)
