@@ -6,36 +6,52 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxlayout.errors import LayoutError, integer
 from jaxlayout.layout import factors
 from jaxlayout.layout.specs import AnyMesh, Axes, as_axes, check_axes, explicit_axes
+from jaxlayout.layout.topology import compile_only_devices
 
 
-def make_mesh(axes: Mapping[str, int], *, devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(axes: Mapping[str, int], *, devices: Sequence[Any] | None = None, topology: str | None = None) -> Mesh:
     """A mesh with Auto axes, from ``{name: size}``. One size may be -1, for all remaining devices.
 
     ``devices`` fill the mesh in the order given. By default JAX arranges its devices to suit the interconnect.
+    ``topology``, such as "v5e:16x16", gives a TPU slice that ``report`` and ``plan`` can compile for on any Linux
+    machine with libtpu. Nothing can run on it, so pass ``ShapeDtypeStruct``s.
 
     >>> dict(make_mesh({"data": -1, "model": 2}).shape)
     {'data': 4, 'model': 2}
     """
-    available = jax.devices() if devices is None else list(np.ravel(devices))
-    sizes = _sizes(axes, len(available))
+    available: Any
+    if topology is None:
+        available = jax.devices() if devices is None else list(np.ravel(devices))
+    elif devices is None:
+        available = compile_only_devices(topology)
+    else:
+        raise LayoutError(f'topology="{topology}" brings its own devices. Pass devices or topology, not both.')
+    sizes = _sizes(axes, len(available), topology)
     chosen, kinds = available[: math.prod(sizes)], (AxisType.Auto,) * len(sizes)
     if devices is None:
-        return jax.make_mesh(sizes, tuple(axes), kinds, devices=chosen)
+        # jax.make_mesh refuses an axis that is only part of a torus axis, such as 2 on a 4x4x4 slice.
+        chosen = mesh_utils.create_device_mesh(sizes, chosen, allow_split_physical_axes=True)
     return Mesh(np.array(chosen).reshape(sizes), tuple(axes), axis_types=kinds)
 
 
-def _sizes(axes: Mapping[str, int], available: int) -> tuple[int, ...]:
+def _sizes(axes: Mapping[str, int], available: int, topology: str | None) -> tuple[int, ...]:
     if not isinstance(axes, Mapping) or not axes or not all(isinstance(name, str) for name in axes):
         raise LayoutError(f'axes must map names to sizes, such as {{"data": -1, "model": 2}}, not {axes!r}.')
     sizes = [integer(size, f'The size of axis "{name}"') for name, size in axes.items()]
     if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
         raise LayoutError(f"Mesh {dict(axes)}: sizes must be positive, except that one of them may be -1.")
     fixed = abs(math.prod(sizes))
+    if topology is not None and (available % fixed if -1 in sizes else available != fixed):
+        raise LayoutError(
+            f'Mesh {dict(axes)} does not fill "{topology}", which has {available} chips. '
+            f"Make the sizes multiply to {available}, or name another slice."
+        )
     if fixed > available:
         raise too_few_devices(f"Mesh {dict(axes)}", fixed, available)
     if -1 in sizes and available % fixed:
