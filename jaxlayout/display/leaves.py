@@ -1,0 +1,168 @@
+"""Where the leaves of a tree lie, and the table of them."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxlayout.display.blocks import pieces
+from jaxlayout.display.parts import Bar, Cell, Table, Toned, counted, size
+from jaxlayout.errors import LayoutError
+from jaxlayout.layout import specs
+from jaxlayout.layout.model import TensorLayout, device_count
+from jaxlayout.layout.trees import Leaf, Path, is_array, known_sharding, leaves_of, name_of
+
+LARGE = 2**20
+"""A leaf of this many bytes on each device is worth a remark."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """One leaf. A bare sharding is drawn as a tensor with one element in each block."""
+
+    path: Path
+    layout: TensorLayout
+    sharding: Any = None
+    dtype: Any = None
+    has_shape: bool = True
+
+    @property
+    def replicas(self) -> int:
+        return device_count(self.layout) // math.prod(pieces(self.layout))
+
+    @property
+    def held(self) -> int:
+        """Bytes on each device; elements where there is no dtype."""
+        return math.prod(self.layout.slice_shape) * getattr(self.dtype, "itemsize", 1)
+
+    @property
+    def kind(self) -> str:
+        """Such as ``float32[512, 1024]``."""
+        return f"{'' if self.dtype is None else self.dtype}{list(self.layout.tensor_shape)}" if self.has_shape else ""
+
+    @property
+    def split(self) -> str:
+        if isinstance(self.sharding, NamedSharding):
+            return f"P({', '.join(map(repr, specs.spec_of(specs.dims_of(self.sharding.spec, 0))))})"
+        if self.sharding is None and self.dtype is None:
+            return f"{self.layout.tensor_map} of {self.layout.device_arrangement}"
+        return "P()" if self.replicas > 1 else "one device" if self.sharding else "not placed"
+
+    @property
+    def device_ids(self) -> list[int] | None:
+        """The id of each rank's device, where there are real devices."""
+        if isinstance(self.sharding, NamedSharding):
+            mesh = self.sharding.mesh
+            return [device.id for device in mesh.devices.flat] if isinstance(mesh, Mesh) else None
+        return sorted(device.id for device in self.sharding.device_set) if self.sharding else None
+
+    def refines(self, other: "Placed") -> bool:
+        """Whether every device's block lies within its block of ``other``."""
+        if (self.layout.tensor_shape, device_count(self.layout)) != (
+            other.layout.tensor_shape,
+            device_count(other.layout),
+        ):
+            return False
+        return all(
+            outer.start <= inner.start and inner.stop <= outer.stop
+            for rank in range(device_count(self.layout))
+            for inner, outer in zip(self.layout.block(rank), other.layout.block(rank), strict=True)
+        )
+
+
+def place(path: Path, x: Any, sharding: Any) -> Placed:
+    """The array or shape ``x`` under ``sharding``, which may be None."""
+    if isinstance(sharding, NamedSharding):
+        specs.checked_dims(name_of(path), sharding.spec, x.shape, sharding.mesh)
+    if sharding is None:
+        return Placed(path, TensorLayout((1,), (-1,) * len(x.shape), x.shape), None, x.dtype)
+    return Placed(path, TensorLayout.from_sharding(sharding, x.shape), sharding, x.dtype)
+
+
+def placed_leaves(tree: Any) -> list[Placed]:
+    """The arrays, shapes, shardings and layouts of a tree. Other leaves, such as a model's functions, are left out."""
+    return [found for leaf in leaves_of(tree, lambda x: isinstance(x, PartitionSpec)) if (found := _placed(leaf))]
+
+
+def _placed(leaf: Leaf) -> Placed | None:
+    x = leaf.value
+    if isinstance(x, TensorLayout):
+        return Placed(leaf.path, x)
+    if isinstance(x, PartitionSpec):
+        raise LayoutError(f"{leaf.name}: {x} names no devices. Show NamedSharding(mesh, spec), or an array.")
+    if isinstance(x, Sharding):
+        shape = [specs.devices_on(x.mesh, specs.as_axes(e)) for e in x.spec] if isinstance(x, NamedSharding) else []
+        return Placed(leaf.path, TensorLayout.from_sharding(x, shape), x, has_shape=False)  # type: ignore[arg-type]
+    if not is_array(x):
+        return None
+    if isinstance(x, jax.core.Tracer):
+        return place(leaf.path, x, known_sharding(x))
+    sharding = getattr(x, "sharding", None)
+    return place(leaf.path, x, known_sharding(x) if isinstance(sharding, NamedSharding) else sharding)
+
+
+def opt_shards(leaves: Sequence[Placed], parameters: Sequence[Placed]) -> dict[Path, int]:
+    """For each leaf that is named after a parameter and splits its blocks further, into how many parts."""
+    by_name: dict[Path, list[Placed]] = {}
+    for parameter in parameters:
+        for path in {parameter.path, parameter.path[1:]} - {()}:  # as in show({"params": ..., "state": ...})
+            by_name.setdefault(path, []).append(parameter)
+    found, seen = {}, dict[tuple[TensorLayout, TensorLayout], bool]()
+    for leaf in leaves:
+        for parameter in (p for start in range(len(leaf.path)) for p in by_name.get(leaf.path[start:], ())):
+            pair = leaf.layout, parameter.layout
+            if parameter.replicas > leaf.replicas and pair not in seen:
+                seen[pair] = leaf.refines(parameter)
+            if seen.get(pair):
+                found[leaf.path] = parameter.replicas // leaf.replicas
+                break
+    return found
+
+
+def alike(leaves: Sequence[Placed]) -> dict[str, list[Placed]]:
+    """The leaves in groups that differ only in the numbers in their names, the largest group first."""
+    groups: dict[tuple[Any, ...], list[Placed]] = {}
+    for leaf in leaves:
+        key = re.sub(r"\d+", "0", name_of(leaf.path)), leaf.kind, leaf.split, leaf.replicas
+        groups.setdefault(key, []).append(leaf)
+    named: dict[str, list[Placed]] = {}
+    for group in sorted(groups.values(), key=lambda group: -group[0].held * len(group)):
+        words = zip(*(re.split(r"(\d+)", name_of(leaf.path)) for leaf in group), strict=True)
+        name = "".join(word[0] if len(set(word)) == 1 else "*" for word in words)
+        name += f" ×{len(group)}" if len(group) > 1 else ""
+        named[f"{name}, from {name_of(group[0].path)}" if name in named else name] = group
+    return named
+
+
+def table(groups: dict[str, list[Placed]], shards: dict[Path, int], **options: Any) -> Table:
+    """One row for each group, with a bar for its share of memory. Columns that nothing fills are left out."""
+    in_bytes = all(group[0].dtype is not None for group in groups.values())
+    sized = all(group[0].has_shape for group in groups.values())
+
+    def amount(group: list[Placed]) -> int:
+        return len(group) * (group[0].held if in_bytes else math.prod(group[0].layout.slice_shape))
+
+    largest = max(map(amount, groups.values()), default=0)
+    rows: list[list[Cell]] = []
+    for name, group in groups.items():
+        leaf = group[0]
+        wasteful = in_bytes and leaf.held >= LARGE and leaf.replicas == device_count(leaf.layout) > 1
+        parts = shards.get(leaf.path)
+        rows.append(
+            [
+                name,
+                Toned(leaf.kind, "quiet") if leaf.kind else "",
+                leaf.split,
+                Toned(f"1/{parts}", "good") if parts else "",
+                Toned(str(leaf.replicas), "warning" if wasteful else "plain"),
+                "" if not sized else size(amount(group)) if in_bytes else counted(amount(group), "element"),
+                Bar(amount(group), largest, "warning" if wasteful else "plain") if sized else "",
+            ]
+        )
+    columns = ["leaf", "shape", "split", ">opt-shard", ">replicas", ">per device", ""]
+    kept = [c for c in range(len(columns)) if any(row[c] for row in rows)]
+    return Table([columns[c] for c in kept], [[row[c] for c in kept] for row in rows], **options)

@@ -1,0 +1,105 @@
+"""Pages as self-contained HTML, with no script and nothing to fetch.
+
+Text takes the notebook's own colour and every fill is translucent, so one style suits light and dark themes.
+"""
+
+import html
+from collections.abc import Sequence
+
+from jaxlayout.display.parts import Bar, Cell, Grid, Note, Part, Table, Toned, printable
+
+# The class is repeated to outrank the rules that Jupyter has for every table.
+_STYLE = """
+&{font:13px/1.45 system-ui,-apple-system,"Segoe UI",Roboto,sans-serif;max-width:1040px;--tone:#4a8fe7}
+& .good{--tone:#2da44e}& .warning{--tone:#d9822b}& .bad{--tone:#e5484d}& .quiet{--tone:#8b949e}
+& .title{font-size:15px;font-weight:600;overflow-wrap:anywhere}
+& .title span{font-size:13px;font-weight:400;opacity:.75;margin-left:.7em}
+& .head{font-weight:600;margin:14px 0 0}& summary{cursor:pointer;display:list-item}
+& .scroll{overflow:auto;margin-top:6px;width:fit-content;max-width:100%}
+& .long{max-height:440px;border-bottom:1px solid #8886}
+& table{border-collapse:collapse;border:0;margin:0;font:inherit;color:inherit;table-layout:auto;width:auto}
+& table tr,& table tr:hover{background:none;border:0}
+& table td,& table th{border:0;text-align:left;vertical-align:middle;font-variant-numeric:tabular-nums;max-width:none}
+& .rows td,& .rows th{padding:3px 16px 3px 0;border-bottom:1px solid #8883;white-space:pre-line}
+& .rows td.wide{overflow-wrap:anywhere;min-width:12em}& .rows td.short{white-space:pre}
+& .rows th{font-weight:400;opacity:.75;border-bottom-color:#8888;white-space:nowrap}
+& .rows .right{text-align:right;white-space:nowrap}
+& .bar{width:110px;height:9px;border-radius:2px;background:#8882}
+& .bar div{height:100%;border-radius:2px;background:var(--tone)}
+& .ink,& .note b{color:color-mix(in srgb,var(--tone) 72%,currentColor)}
+& .ink.quiet{color:inherit;opacity:.7}& .ink.plain{color:inherit}
+& .note{margin:8px 0 0;max-width:900px;white-space:pre-line;overflow-wrap:anywhere}
+& .note.labelled{padding:5px 10px;border-left:3px solid var(--tone);background:#8881}
+& .panels{display:flex;flex-wrap:wrap;gap:6px 14px;margin-top:6px;align-items:flex-start;overflow-x:auto}
+& table.grid{border-collapse:separate;border-spacing:0}
+& .grid th{font-size:11px;font-weight:400;opacity:.75;padding:0 6px 0 2px;white-space:nowrap}
+& .grid tr th:first-child{text-align:right}
+& .grid td{text-align:center;white-space:nowrap;padding:0 5px;width:var(--w);height:var(--h);box-sizing:border-box;
+border:solid transparent;border-width:1px 0 0 1px;background:hsl(var(--hue) 70% 55%/.36) padding-box}
+& .grid td.top{border-top-width:var(--gap)}& .grid td.left{border-left-width:var(--gap)}
+""".replace("&", "div.jaxlayout.jaxlayout").replace("\n", "")
+
+
+def render(title: str, subtitle: str, parts: Sequence[Part]) -> str:
+    heading = f'<div class="title">{_text(title)} <span>{_text(subtitle)}</span></div>' if title else ""
+    body = "".join(_note(p) if isinstance(p, Note) else _table(p) if isinstance(p, Table) else _grid(p) for p in parts)
+    return f'<div class="jaxlayout"><style>{_STYLE}</style>{heading}{body}</div>'
+
+
+def _text(text: object) -> str:
+    # As character references, so that the page needs no declared encoding.
+    return html.escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _head(title: str) -> str:
+    return f'<div class="head">{_text(title)}</div>' if title else ""
+
+
+def _note(note: Note) -> str:
+    if note.label:
+        return f'<div class="note labelled {note.tone}"><b>{_text(note.label)}</b> &nbsp;{_text(note.text)}</div>'
+    return f'<div class="note ink {note.tone}">{_text(note.text)}</div>'
+
+
+def _table(table: Table) -> str:
+    right = [name.startswith(">") for name in table.columns]
+    names = [name.removeprefix(">") for name in table.columns]
+    head = "".join(f'<th class="{"right" * r}">{_text(name)}</th>' for name, r in zip(names, right, strict=True))
+    rows = "".join(f"<tr>{''.join(map(_cell, row, right))}</tr>" for row in table.rows)
+    long = " long" if len(table.rows) > (table.limit or len(table.rows)) or table.folded else ""
+    drawn = (
+        f'<div class="scroll{long} tex2jax_ignore mathjax_ignore"><table class="rows">'
+        f"{f'<thead><tr>{head}</tr></thead>' if any(names) else ''}<tbody>{rows}</tbody></table></div>"
+    )
+    if table.folded:
+        return f'<details><summary class="head">{_text(table.title)}</summary>{drawn}</details>'
+    return _head(table.title) + drawn
+
+
+def _cell(cell: Cell, right: bool) -> str:
+    if isinstance(cell, Bar):
+        width = f"max({cell.share:.1%},{int(cell.value > 0)}px)"
+        return f'<td><div class="bar {cell.tone}"><div style="width:{width}"></div></div></td>'
+    text = cell.text if isinstance(cell, Toned) else f"{cell:,}" if isinstance(cell, int) else str(cell)
+    kind = "right" if right else "wide" if len(text) > 32 else "short"
+    return f'<td class="{kind}{f" ink {cell.tone}" if isinstance(cell, Toned) else ""}">{_text(text)}</td>'
+
+
+def _grid(grid: Grid) -> str:
+    longest = max(len(label) for row in (grid.columns, *grid.cells) for label in row)
+    width = max(360 // len(grid.columns) if len(grid.rows) <= 16 else 0, 7 * longest + 14)
+    height = min(max(176 // len(grid.rows), 22), 64)
+    gap = 3 if grid.nest == (1, 1) and len(grid.rows) * len(grid.columns) <= 32 else 1 if grid.nest == (1, 1) else 6
+    panels = []
+    for rows, columns in grid.panels(next(n for n in (16, 8, 4, 2, 1) if n * width <= 900 or n == 1)):
+        lines = ["<th></th>" + "".join(f"<th>{_text(grid.columns[c])}</th>" for c in columns)]
+        for r in rows:
+            cells = (
+                f'<td class="{"top" * (r % grid.nest[0] == 0)} {"left" * (c % grid.nest[1] == 0)}" '
+                f'style="--hue:{grid.hue(r, c)}">{_text(grid.cells[r][c])}</td>'
+                for c in columns
+            )
+            lines.append(f"<th>{_text(grid.rows[r])}</th>{''.join(cells)}")
+        panels.append(f'<table class="grid">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>')
+    style = f"--w:{width}px;--h:{height}px;--gap:{gap}px"
+    return f'{_head(grid.title)}<div class="panels" style="{style}">{"".join(panels)}</div>'

@@ -1,0 +1,105 @@
+"""What a page is made of. All strings are plain text: nothing in them is read as markup."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Tone = Literal["plain", "quiet", "good", "warning", "bad"]
+
+
+class Bar(NamedTuple):
+    """A table cell that draws ``value`` as a share of ``full``."""
+
+    value: float
+    full: float
+    tone: Tone = "plain"
+
+    @property
+    def share(self) -> float:
+        return min(self.value / self.full, 1.0) if self.full else 0.0
+
+
+class Toned(NamedTuple):
+    """A table cell of coloured text."""
+
+    text: str
+    tone: Tone
+
+
+Cell = str | int | Bar | Toned
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    """The headings. One that starts with ">" is aligned right, for figures. If all are empty, none is drawn."""
+    rows: Sequence[Sequence[Cell]]
+    title: str = ""
+    limit: int | None = None
+    """A terminal shows this many rows and counts the rest; a notebook scrolls to them."""
+    folded: bool = False
+    """A terminal leaves the table out; a notebook opens it when its title is clicked."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """A paragraph, after a short ``label`` in the colour of ``tone``."""
+
+    text: str
+    tone: Tone = "plain"
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A tensor cut into blocks. ``blocks.picture`` makes one from a layout."""
+
+    title: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    cells: Sequence[Sequence[str]]
+    nest: tuple[int, int] = (1, 1)
+    """How many rows and columns of cells lie within one outer block, and share its colour."""
+
+    def hue(self, row: int, column: int) -> int:
+        """Degrees on the colour wheel, far from those of the neighbouring blocks."""
+        across = -(-len(self.columns) // self.nest[1])
+        down, right = row // self.nest[0], column // self.nest[1]
+        return (210 + 137 * (down * (across if across < 3 else 4) + right)) % 360
+
+    def panels(self, width: int, height: int = 16) -> list[tuple[range, range]]:
+        """The rows and columns of each piece, when a long grid is folded to fit."""
+        rows, columns = range(len(self.rows)), range(len(self.columns))
+        return [(rows[r : r + height], columns[c : c + width]) for r in rows[::height] for c in columns[::width]]
+
+
+Part = Table | Note | Grid
+
+
+def size(nbytes: float) -> str:
+    """Bytes in decimal units, to three figures.
+
+    >>> size(512), size(1_234_567), size(999_999)
+    ('512 B', '1.23 MB', '1.00 MB')
+    """
+    return _scaled(nbytes, "B")
+
+
+def operations(flops: float) -> str:
+    return _scaled(flops, "FLOP")
+
+
+def _scaled(value: float, unit: str) -> str:
+    power = next((n for n in range(6) if abs(value) < 999.5 * 1000**n), 6)
+    scaled = value / 1000**power
+    digits = 0 if not power or abs(scaled) >= 99.95 else 1 if abs(scaled) >= 9.995 else 2
+    return f"{scaled:.{digits}f} {' kMGTPE'[power].strip()}{unit}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def printable(text: object) -> str:
+    """``text`` with control characters spelled out, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
