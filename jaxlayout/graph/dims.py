@@ -17,11 +17,11 @@ def follow_dims(
     seeds: dict[Value, Tags],
     *,
     passes: Callable[[Rule, int], bool] = lambda rule, factor: True,
-    amend: Callable[[Op, Tags], Tags] = lambda op, tags: tags,
+    amend: Callable[[Op, Tags, dict[Value, Tags]], Tags] = lambda op, result, tags: result,
 ) -> dict[Value, Tags]:
     """The tags of every value that has any, when they start at ``seeds`` and move only from operands to results.
 
-    ``passes`` may stop tags at a factor of a rule, and ``amend`` may correct those of an op's result.
+    ``passes`` may stop tags at a factor of a rule, and ``amend`` may correct those of an op's result, given all so far.
     """
     tags = dict(seeds)
 
@@ -43,7 +43,7 @@ def follow_dims(
             found = rule(op)
             carried = {f: t for f, t in factor_tags(op, found, tags).items() if passes(found, f)}
             for output, factors in zip(op.outputs, found.outputs, strict=True):
-                add(output, amend(op, tuple(NONE if f is None else carried.get(f, NONE) for f in factors)))
+                add(output, amend(op, tuple(NONE if f is None else carried.get(f, NONE) for f in factors), tags))
 
     def on_link(link: Link) -> bool:
         if link.source not in tags:

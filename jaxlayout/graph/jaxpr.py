@@ -95,6 +95,11 @@ class Op:
         return source_info_util.summarize(self._origin)
 
     @property
+    def scope(self) -> str:
+        """The name stack within the op's own graph, such as ``transpose(jvp(loss))/attention``."""
+        return str(self._origin.name_stack)
+
+    @property
     def trips(self) -> int:
         """How often the bodies run. A while loop, whose count is unknown, counts once."""
         return self.params["length"] if self.name == "scan" else 1

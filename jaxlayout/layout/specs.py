@@ -123,6 +123,20 @@ def constrain(x: Any, sharding: NamedSharding) -> Any:
     )
 
 
+def pin(x: Any, dim: int, mesh: AnyMesh, axes: Axes) -> jax.Array:
+    """Split ``dim`` over ``axes``, and leave the other dimensions as they are."""
+    x, context = jax.numpy.asarray(x), jax.sharding.get_abstract_mesh()
+    mesh = context if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types else mesh
+    if devices_on(mesh, axes) == 1:
+        return x
+    if explicit := [axis for axis in axes if axis in explicit_axes(mesh)]:
+        dims = [[a for a in old if a not in explicit] for old in dims_of(jax.typeof(x).sharding.spec, x.ndim)]
+        dims[dim] = explicit + dims[dim]
+        return jax.sharding.reshard(x, NamedSharding(mesh, spec_of(dims)))
+    entries = [axes if d == dim else PartitionSpec.UNCONSTRAINED for d in range(x.ndim)]
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*entries)))
+
+
 def explicit_axes(mesh: AnyMesh) -> Axes:
     kinds = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
     return tuple(name for name, kind in kinds if kind == AxisType.Explicit)

@@ -1,0 +1,244 @@
+"""The optax wrapper, and the shardings of any optimizer's state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxlayout.errors import LayoutError, integer, listing
+from jaxlayout.layout.annotations import annotated
+from jaxlayout.layout.specs import MIN_BYTES, constrain
+from jaxlayout.layout.trees import Leaf, Path, is_array, known_sharding, leaves_of
+from jaxlayout.optim.accumulate import accumulated_update
+from jaxlayout.optim.placement import Placement
+from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, shapes_of, staged
+from jaxlayout.optim.state import state_dims
+
+
+def shard_optimizer(
+    tx: optax.GradientTransformation,
+    shardings: Any,
+    *,
+    over: str | Sequence[str] | None = None,
+    shard_size: int | None = None,
+    min_bytes: int = MIN_BYTES,
+    accumulate: int = 1,
+    shard_accumulators: bool = True,
+    extra_args: Mapping[str, Any] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """``tx`` with sharded state. It gives the same updates, in the parameters' layout, and has the same state tree.
+
+    Args:
+        tx: Any optax transformation. Wrap the whole chain, last.
+        shardings: The parameters' shardings, from ``param_shardings``.
+        over: Mesh axes across which to split the state further, usually the data axis.
+        shard_size: Split only among this many consecutive devices of ``over``.
+        min_bytes: Parameters smaller than this keep their own layout for their state.
+        accumulate: Average this many gradients before each update, as ``optax.MultiSteps`` does.
+        shard_accumulators: Whether those averages are split like the state, or like the parameters.
+        extra_args: Examples of keyword arguments that ``tx.update`` requires, other than scalars and optax's own.
+
+    >>> import jax.numpy as jnp, jaxlayout as jl
+    >>> params = {"w": jnp.ones((512, 256))}
+    >>> shardings = jl.param_shardings(params, jl.make_mesh({"data": 8}), {"w": jax.P()})
+    >>> state = shard_optimizer(optax.adam(1e-3), shardings, over="data").init(params)
+    >>> state[0].mu["w"].sharding.shard_shape((512, 256))
+    (64, 256)
+    """
+    placement = Placement(shardings, over, shard_size, min_bytes)
+    wrapper = Wrapper(tx, placement, integer(accumulate, "accumulate", 1), shard_accumulators, extra_args)
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
+
+
+def state_shardings(
+    tx: optax.GradientTransformation, params: Any, shardings: Any = None, *, extra_args: Mapping[str, Any] | None = None
+) -> Any:
+    """The sharding of every leaf of ``tx.init(params)``, without creating it.
+
+    For the result of ``shard_optimizer`` this is exactly what its ``init`` makes. Any other transformation's state
+    follows ``shardings``, which default to those of ``params``. ``extra_args`` is as for ``shard_optimizer``.
+    """
+    wrapper, params = wrapper_of(tx), _arrays(params)
+    if wrapper is None:
+        wrapper = Wrapper(
+            tx, Placement(_own_shardings(params) if shardings is None else shardings), 1, True, extra_args
+        )
+    elif shardings is not None:
+        given = zip(leaves_of(params), Placement(shardings).own(params), wrapper.placement.own(params), strict=True)
+        if differ := [leaf.name for leaf, a, b in given if not a.is_equivalent_to(b, len(leaf.value.shape))]:
+            raise LayoutError(f"tx was wrapped with other shardings for {listing(differ)}. Leave `shardings` out.")
+    wrapper.placement.remember(params)
+    layout = wrapper.layout(params, extra_args)
+    return jax.tree.structure(annotated(layout.state, layout.of_state)).unflatten(layout.of_state)
+
+
+def _own_shardings(params: Any) -> Any:
+    if unplaced := [leaf.name for leaf in leaves_of(params) if known_sharding(leaf.value) is None]:
+        raise LayoutError(f"{listing(unplaced)}: no NamedSharding to follow. Pass shardings, from param_shardings.")
+    return jax.tree.map(known_sharding, params)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Shardings for one tree of parameters, leaf by leaf."""
+
+    params: list[Leaf]
+    of_params: list[NamedSharding]
+    of_shards: list[NamedSharding]
+    of_grads: list[NamedSharding]
+    state: Any
+    of_state: list[NamedSharding]
+
+    def place(self, tree: Any, shardings: list[NamedSharding]) -> Any:
+        """Constrain each leaf that has a parameter's name and shape.
+
+        Others stay free, such as DP-SGD's per-example gradients. Lookahead's gradients are named as its fast half.
+        """
+        table: dict[Path, tuple[Any, NamedSharding]] = {}
+        for leaf, sharding in zip(self.params, shardings, strict=True):
+            table[leaf.path] = leaf.value.shape, sharding
+            if leaf.path[:1] == ("fast",):
+                table.setdefault(leaf.path[1:], table[leaf.path])
+        found = [(leaf.value, *table.get(leaf.path, (None, None))) for leaf in leaves_of(tree)]
+        return jax.tree.structure(tree).unflatten(constrain(x, s) if x.shape == shape else x for x, shape, s in found)
+
+    def place_state(self, state: Any) -> list[jax.Array]:
+        # A weakly typed leaf turns strong in a later step or checkpoint, which would compile the step again.
+        leaves = [
+            x.astype(x.dtype) if jax.typeof(x).weak_type else x for x in map(jax.numpy.asarray, jax.tree.leaves(state))
+        ]
+        return [constrain(x, sharding) for x, sharding in zip(leaves, self.of_state, strict=True)]
+
+
+class Wrapper:
+    """What stands behind the two functions that ``shard_optimizer`` returns."""
+
+    def __init__(
+        self, tx: Any, placement: Placement, every: int, shard_accumulators: bool, extra_args: Mapping[str, Any] | None
+    ) -> None:
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise LayoutError(f"tx must be an optax transformation, such as optax.adam(1e-3), not {tx!r}.")
+        self.inner = optax.with_extra_args_support(
+            tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
+        )
+        self.placement, self.every, self.shard_accumulators = placement, every, shard_accumulators
+        self._extra_args = extra_args
+        self._create = self.inner.init if every == 1 else optax.MultiSteps(self.inner, every).init
+        self._layouts: dict[Any, Layout] = {}
+        self._staged_update = staged(self._update)
+
+    def gradient_dims(self, leaves: Sequence[Leaf]) -> list[list[tuple[str, ...]]]:
+        """How ``update`` wants each gradient split."""
+        if self.every > 1 and not self.shard_accumulators:
+            return [self.placement.dims(leaf) for leaf in leaves]
+        return self.placement.opt_dims(leaves)
+
+    def layout(self, params: Any, extra_args: Mapping[str, Any] | None = None) -> Layout:
+        params = shapes_of(params)
+        key = jax.tree.structure(params), tuple(jax.tree.leaves(params))
+        if key not in self._layouts or extra_args is not None:
+            self._layouts[key] = self._layout(params, self._extra_args if extra_args is None else extra_args)
+        return self._layouts[key]
+
+    def _layout(self, params: Any, extra_args: Mapping[str, Any] | None) -> Layout:
+        placement, leaves = self.placement, leaves_of(params)
+        own, shards, grads = placement.own(params), placement.opt_dims(leaves), self.gradient_dims(leaves)
+        state, dims = state_dims(self.inner, params, shards, placement, extra_args)
+        if self.every > 1:
+            state, dims = jax.eval_shape(self._create, params), [[], [], *dims, *grads]
+        of_shards, of_grads, of_state = ([*map(placement.sharding, group)] for group in (shards, grads, dims))
+        return Layout(leaves, own, of_shards, of_grads, state, of_state)
+
+    def init(self, params: Any) -> Any:
+        params = _arrays(params)
+        self.placement.remember(params)
+        layout, mesh = self.layout(params), self.placement.state_mesh
+
+        def create(params: Any) -> list[jax.Array]:
+            def placed(params: Any) -> list[jax.Array]:
+                return layout.place_state(self._create(layout.place(params, layout.of_shards)))
+
+            with mesh_context(mesh):
+                return layout.place_state(on_auto_axes(mesh, placed, params))
+
+        leaves, rebuild = partition(params, is_array)
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
+            state = create(params)
+        elif isinstance(mesh, Mesh) and not any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+            # A parameter still on one device must reach the mesh first; jit would refuse the mixture.
+            params = rebuild(
+                x if known_sharding(x) else jax.device_put(x, s) for x, s in zip(leaves, layout.of_params, strict=True)
+            )
+            state = jax.jit(create, out_shardings=layout.of_state)(params)
+        else:
+            shapes = zip(jax.tree.leaves(layout.state), layout.of_state, strict=True)
+            state = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in shapes]
+        return jax.tree.structure(annotated(layout.state, layout.of_state)).unflatten(state)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if params is not None:
+            self.placement.remember(_arrays(params))
+        return self._staged_update(updates, state, params, extra_args)
+
+    def _update(self, grads: Any, state: Any, params: Any, extra_args: dict[str, Any]) -> tuple[Any, Any]:
+        grads, params = self._aligned(grads, params)
+        layout = self.layout(grads if params is None else params)
+        given, expected = jax.tree.leaves(state), jax.tree.leaves(layout.state)
+        if [jax.numpy.shape(x) for x in given] != [x.shape for x in expected]:
+            raise _other_state(state, layout.state)
+
+        def run(grads: Any, leaves: list[Any], params: Any, extra_args: dict[str, Any]) -> tuple[Any, list[Any]]:
+            def inner(grads: Any, state: Any) -> tuple[Any, Any]:
+                shards = (
+                    None if params is None else layout.place(layout.place(params, layout.of_params), layout.of_shards)
+                )
+                updates, state = self.inner.update(layout.place(grads, layout.of_shards), state, shards, **extra_args)
+                return layout.place(layout.place(updates, layout.of_shards), layout.of_params), state
+
+            # The inner optimizer gets the boxes that it made, not the ones that `init` rewrote.
+            state = jax.tree.structure(layout.state).unflatten(layout.place_state(leaves))
+            if self.every == 1:
+                updates, state = inner(grads, state)
+            else:
+                updates, state = accumulated_update(inner, self.every, layout.place(grads, layout.of_grads), state)
+            return updates, layout.place_state(state)
+
+        with mesh_context(self.placement.mesh):
+            updates, leaves = on_auto_axes(self.placement.mesh, run, grads, given, params, extra_args)
+            return layout.place(updates, layout.of_params), jax.tree.structure(state).unflatten(
+                layout.place_state(leaves)
+            )
+
+    def _aligned(self, grads: Any, params: Any) -> tuple[Any, Any]:
+        """The parameters' arrays, and the gradients in the same containers; or a refusal."""
+        if params is None or isinstance(params, optax.LookaheadParams):
+            return grads, params
+        params = _arrays(params)
+        have, want = ([leaf.name for leaf in leaves_of(tree)] for tree in (grads, params))
+        if odd := sorted(set(have) ^ set(want)):
+            raise LayoutError(f"{listing(odd)}: in only one of the gradients and the parameters. Pass matching trees.")
+        by_path = {leaf.path: leaf.value for leaf in leaves_of(grads)}
+        return jax.tree.structure(params).unflatten(by_path[leaf.path] for leaf in leaves_of(params)), params
+
+
+def _arrays(tree: Any) -> Any:
+    """``tree`` without the functions and numbers that an equinox model holds."""
+    return jax.tree.map(lambda x: x if is_array(x) else None, tree)
+
+
+def _other_state(state: Any, expected: Any) -> LayoutError:
+    have, want = ({leaf.name: jax.numpy.shape(leaf.value) for leaf in leaves_of(tree)} for tree in (state, expected))
+    name = next((name for name in want | have if have.get(name) != want.get(name)), "(root)")
+    return LayoutError(
+        f"The state is not this optimizer's for these parameters: {name} is {have.get(name, 'absent')}, "
+        f"but should be {want.get(name, 'absent')}. Make it with tx.init(params)."
+    )
+
+
+def wrapper_of(tx: Any) -> Wrapper | None:
+    """The wrapper behind a result of ``shard_optimizer``."""
+    owner = getattr(getattr(tx, "init", None), "__self__", None)
+    return owner if isinstance(owner, Wrapper) else None
