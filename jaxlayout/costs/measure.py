@@ -1,0 +1,84 @@
+"""The costs of one compiled program, per device."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxlayout.costs import collectives, flops
+from jaxlayout.costs.hlo import Module
+from jaxlayout.costs.sources import brief, source_of
+from jaxlayout.errors import LayoutError, listing
+from jaxlayout.layout.specs import AnyMesh
+
+
+class Memory(NamedTuple):
+    arguments: int
+    outputs: int
+    temporaries: int
+    aliased: int
+
+    @property
+    def peak(self) -> int:
+        return self.arguments + self.outputs + self.temporaries - self.aliased
+
+
+class Program:
+    """What HLO text says. ``shardings`` are those of its arguments and results, which name the mesh's axes."""
+
+    def __init__(self, text: str, shardings: Iterable[Any] = ()) -> None:
+        self.module = Module(text)
+        meshes = [s.mesh for s in shardings if isinstance(s, NamedSharding)] + [jax.sharding.get_abstract_mesh()]
+        whole = [mesh for mesh in meshes if not mesh.empty and mesh.size == self.module.devices]
+        # Prefer the user's own mesh to one whose axes have been factored into "data.0" and "data.1".
+        self.mesh: AnyMesh | None = min(whole, key=lambda m: any("." in str(a) for a in m.axis_names), default=None)
+        self.exchanges = collectives.exchanges(self.module, self.mesh)
+        self.collectives = tuple(collectives.describe(self.module, run) for run in self.exchanges)
+        self.bytes_received = sum((collective.bytes_received for collective in self.collectives), 0.0)
+
+    @cached_property
+    def _arithmetic(self) -> list[Any]:
+        return flops.arithmetic(self.module)
+
+    @property
+    def flops(self) -> int:
+        return sum(run.found * run.count for run in self._arithmetic)
+
+    @property
+    def uncounted(self) -> list[str]:
+        """Where the figures are not the whole truth."""
+        loops = {loop for run in (*self.exchanges, *self._arithmetic) for loop in run.unknown}
+        doubts = {
+            "Loops whose length depends on data are counted as one trip": [self._line(loop) for loop in loops],
+            "A ragged all-to-all is counted as filling its whole buffer": [
+                self._line(run.site) for run in self.exchanges if run.found.kind == "ragged-all-to-all"
+            ],
+            "Device groups in an unknown notation are counted as spanning all devices": [
+                self._line(run.site) for run in self.exchanges if not run.found.understood
+            ],
+            "The arithmetic and traffic inside custom kernels and callbacks are left out": [
+                f"{run.found} at {self._line(run.site)}" for run in flops.opaque(self.module)
+            ],
+        }
+        found = [f"{doubt}: {listing(sorted(set(lines)))}." for doubt, lines in doubts.items() if lines]
+        if self.exchanges and self.mesh is None:
+            found.append("No argument or result has a NamedSharding, so collectives have no axes.")
+        return found
+
+    def _line(self, site: Any) -> str:
+        return brief(source_of(self.module, site))
+
+
+class Measured(Program):
+    """The collectives, FLOPs and memory of a ``jax.stages.Compiled``."""
+
+    def __init__(self, compiled: Any, shardings: Iterable[Any] = ()) -> None:
+        own = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+        super().__init__(compiled.as_text() or "", [*shardings, *own])
+        stats = compiled.memory_analysis()
+        if stats is None:
+            raise LayoutError("This backend does not say how much memory a program needs. Compile for CPU, GPU or TPU.")
+        self.memory = Memory(*(getattr(stats, f"{x}_size_in_bytes") for x in ("argument", "output", "temp", "alias")))
+        self.peak_bytes = self.memory.peak
