@@ -1,0 +1,120 @@
+"""Layouts that may leave dimensions open: comparing them, and counting the bytes between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlayout.layout.specs import AnyMesh, Axes, as_axes, devices_on, spec_of
+
+
+class Wish(NamedTuple):
+    """What is known or asked of one array's layout."""
+
+    mesh: AnyMesh
+    dims: tuple[Axes | None, ...]
+    """The axes that split each dimension, or None where any will do."""
+    avoids: Axes = ()
+    """Axes that are spent on something else, so that the array must be replicated along them."""
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for axes in self.dims for axis in axes or ())
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, spec_of(axes or () for axes in self.dims))
+
+    def slice_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(-(-size // devices_on(self.mesh, axes or ())) for size, axes in zip(shape, self.dims, strict=True))
+
+
+def wish_of(mesh: AnyMesh, spec: Iterable[Any], ndim: int, decided: Iterable[str] | None = None) -> Wish:
+    """The wish that a spec states. It may speak for only the ``decided`` axes, and leave the rest to the compiler."""
+    real = [axis for axis in mesh.axis_names if mesh.shape[axis] > 1]
+    entries = [*spec, *[None] * ndim][:ndim]
+    dims: list[Axes | None] = [
+        None if entry is PartitionSpec.UNCONSTRAINED else tuple(axis for axis in as_axes(entry) if axis in real)
+        for entry in entries
+    ]
+    if decided is None or set(real) <= set(decided):
+        return Wish(mesh, tuple(dims))
+    wish = Wish(mesh, tuple(axes or None for axes in dims))
+    return wish._replace(avoids=tuple(axis for axis in real if axis in decided and axis not in wish.axes))
+
+
+def completed(wish: Wish, stored: Wish | None) -> Wish:
+    """The layout nearest to ``stored`` that grants the wish."""
+    held = stored.dims if stored and stored.mesh.shape_tuple == wish.mesh.shape_tuple else [()] * len(wish.dims)
+    taken = {*wish.axes, *wish.avoids}
+    kept = [tuple(itertools.takewhile(lambda axis: axis not in taken, axes or ())) for axes in held]
+    return Wish(wish.mesh, tuple(k if axes is None else axes for axes, k in zip(wish.dims, kept, strict=True)))
+
+
+def disagree(a: Wish, b: Wish, stored: Wish | None = None, pipelined: bool = False) -> bool:
+    """Whether no one layout grants both wishes. Pipeline stages need only agree on the shape of a slice."""
+    pairs = list(zip(a.dims, b.dims, strict=True))
+    for x, y in pairs:
+        if x is not None and y is not None and not _same_cut(a.mesh, x, b.mesh, y, pipelined):
+            return True
+    only_a = [x for x, y in pairs if x and y is None]
+    only_b = [y for x, y in pairs if y and x is None]
+    if any(_entangled(a.mesh, x, b.mesh, y) for x in only_a for y in only_b):
+        return True
+    # Slicing a replicated array for one user is free, so avoiding an axis counts only where the array is split so.
+    return stored is not None and any(
+        axes and axes == held and other is None and _entangled(one.mesh, axes, two.mesh, two.avoids)
+        for one, two in ((a, b), (b, a))
+        for axes, other, held in zip(one.dims, two.dims, stored.dims, strict=True)
+    )
+
+
+def bytes_between(src: Wish, dst: Wish, shape: Sequence[int], itemsize: int) -> int:
+    """The most that any device lacks of its block in ``dst``, when it holds its block in ``src``."""
+    held, wanted = (_blocks(wish, other.mesh, shape) for wish, other in ((src, dst), (dst, src)))
+
+    def lacking(device: int) -> int:
+        own = held.get(device, [(0, 0)] * len(shape))
+        shared = [max(0, min(b, d) - max(a, c)) for (a, b), (c, d) in zip(own, wanted[device], strict=True)]
+        return math.prod(b - a for a, b in wanted[device]) - math.prod(shared)
+
+    return itemsize * max(map(lacking, wanted))
+
+
+def _blocks(wish: Wish, other: AnyMesh, shape: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
+    cuts = [_pieces(wish.mesh, axes or (), other) for axes in wish.dims]
+    sides = list(zip(cuts, wish.slice_shape(shape), strict=True))
+    return {
+        device: [(cut[device] * n, (cut[device] + 1) * n) for cut, n in sides]
+        for device in _pieces(wish.mesh, (), other)
+    }
+
+
+def _pieces(mesh: AnyMesh, axes: Axes, other: AnyMesh) -> dict[int, int]:
+    """Which piece each device gets from ``axes``. Devices are ids where both meshes have any, and ranks otherwise."""
+    coordinates = dict(zip(mesh.axis_names, np.indices(mesh.axis_sizes), strict=True))
+    index = np.zeros(mesh.axis_sizes, int)
+    for axis in axes:
+        index = index * mesh.shape[axis] + coordinates[axis]
+    devices = mesh.device_ids if isinstance(mesh, Mesh) and isinstance(other, Mesh) else np.arange(mesh.size)
+    return dict(zip(devices.ravel().tolist(), index.ravel().tolist(), strict=True))
+
+
+def _same_cut(mesh: AnyMesh, axes: Axes, other: AnyMesh, others: Axes, pipelined: bool) -> bool:
+    if pipelined:
+        return devices_on(mesh, axes) == devices_on(other, others)
+    return axes == others if mesh == other else _pieces(mesh, axes, other) == _pieces(other, others, mesh)
+
+
+def _entangled(mesh: AnyMesh, axes: Axes, other: AnyMesh, others: Axes) -> bool:
+    """Whether two groups of axes share devices' coordinates, so that they cannot split different things."""
+    if mesh == other:
+        return not set(axes).isdisjoint(others)
+    first, second = _pieces(mesh, axes, other), _pieces(other, others, mesh)
+    combinations = {(piece, second[device]) for device, piece in first.items() if device in second}
+    return 0 < len(combinations) < devices_on(mesh, axes) * devices_on(other, others)
