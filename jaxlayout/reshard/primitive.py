@@ -1,0 +1,154 @@
+"""A move as one linear JAX primitive, so that its transpose is the reverse route and not the collectives' own."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlayout.errors import LayoutError
+from jaxlayout.layout import specs
+from jaxlayout.layout.model import TensorLayout
+from jaxlayout.reshard import local
+from jaxlayout.reshard.placement import Placement
+from jaxlayout.reshard.search import Chain, cheapest
+
+Shape = tuple[Any, ...]
+
+move_p = Primitive("redistribute")
+"""Parameters: the shardings ``src`` and ``dst``, the target ``shape``, and ``memory``."""
+
+
+def is_symbolic(*shapes: Shape) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
+
+
+def stand_in(*shapes: Shape) -> list[tuple[int, ...]]:
+    """The shapes with a different prime for each dimension variable, so that no split lines up with one by luck."""
+    if not is_symbolic(*shapes):
+        return list(shapes)
+    primes = (n for n in range(1009, 10**6) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    values: dict[str, str] = {}
+
+    def value(name: re.Match[str]) -> str:
+        return values.get(name[0]) or values.setdefault(name[0], str(next(primes)))
+
+    texts = [re.sub(r"\b[^\W\d]\w*\b(?!\()", value, str(shape)) for shape in shapes]
+    return [tuple(map(int, jax.export.symbolic_shape(text))) for text in texts]
+
+
+def ranks_in(src: NamedSharding, dst: NamedSharding) -> np.ndarray | None:
+    """For each device of the source's mesh, its rank in the target's; None if the order is the same."""
+    if not (isinstance(src.mesh, Mesh) and isinstance(dst.mesh, Mesh)):
+        return None
+    ours, theirs = list(src.mesh.devices.flat), {device: rank for rank, device in enumerate(dst.mesh.devices.flat)}
+    return None if ours == list(theirs) else np.array([theirs[device] for device in ours])
+
+
+@functools.lru_cache(maxsize=256)
+def chain_for(src: NamedSharding, dst: NamedSharding, before: Shape, after: Shape, dtype: Any, memory: Any) -> Chain:
+    shapes = stand_in(before, after)
+    start, end = (Placement.of(TensorLayout.from_sharding(*side)) for side in zip((src, dst), shapes, strict=True))
+    if (ranks := ranks_in(src, dst)) is not None:
+        end = dataclasses.replace(end, blocks=end.blocks[ranks])
+    chain = cheapest(start, end, np.dtype(dtype).itemsize, memory)
+    if chain.collectives and is_symbolic(before, after):
+        raise LayoutError(
+            f"Going from {before} as {src.spec} to {after} as {dst.spec} moves elements between devices, which needs "
+            "every size to be known. Use concrete sizes, or a target that keeps each element on its device."
+        )
+    return chain
+
+
+def _mapped(f: Callable[[Any], Any], x: Any, sharding: NamedSharding, out: PartitionSpec) -> Any:
+    mesh = sharding.mesh.abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(f, mesh=mesh, in_specs=sharding.spec, out_specs=out, check_vma=False)(x)
+
+
+def _rows(sharding: NamedSharding, shape: Shape) -> NamedSharding:
+    """Every device's block, one below another. Any mesh can say that, so it joins two that share no axes."""
+    return NamedSharding(sharding.mesh, PartitionSpec(*[sharding.mesh.axis_names][: len(shape)]))
+
+
+def _on_source_mesh(
+    x: Any, out: PartitionSpec, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: Any
+) -> Any:
+    chain = chain_for(src, dst, x.shape, shape, x.dtype, memory)
+    dims = specs.dims_of(dst.spec, len(shape))
+    block = tuple(size // specs.devices_on(dst.mesh, axes) for size, axes in zip(shape, dims, strict=False))
+
+    def device(part: jax.Array) -> jax.Array:
+        if not chain.collectives and chain.src.count == chain.dst.count:
+            return part.reshape(block)
+        if not (jnp.issubdtype(part.dtype, jnp.floating) and jnp.finfo(part.dtype).bits in (8, 16)):
+            return local.run(chain, part, block, src.mesh.axis_names)
+        # XLA's CPU backend would widen narrow floats before sending them.
+        bits = lax.bitcast_convert_type(part, f"uint{8 * part.dtype.itemsize}")
+        return lax.bitcast_convert_type(local.run(chain, bits, block, src.mesh.axis_names), part.dtype)
+
+    return _mapped(device, x, src, out)
+
+
+def _move(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
+    if src.mesh.abstract_mesh == dst.mesh.abstract_mesh:
+        return _on_source_mesh(x, dst.spec, src, dst, shape, memory)
+    rows = _on_source_mesh(x, _rows(src, shape).spec, src, dst, shape, memory)
+    return _mapped(lambda block: block, rows, _rows(dst, shape), dst.spec)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Callable[[Any], Any]:
+    if ranks_in(src, dst) is None:
+        return jax.jit(functools.partial(_move, src=src, dst=dst, shape=shape, memory=memory), out_shardings=dst)
+    # One program cannot use two device orders, so the blocks are made on the source's mesh and then relabelled.
+    blocks = jax.jit(lambda x: _on_source_mesh(x, _rows(src, shape).spec, src, dst, shape, memory))
+    return lambda x: jax.make_array_from_single_device_arrays(
+        shape, dst, [s.data for s in blocks(x).addressable_shards]
+    )
+
+
+def _impl(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
+    src, dst = (s if isinstance(s.mesh, Mesh) else NamedSharding(x.sharding.mesh, s.spec) for s in (src, dst))
+    with jax.disable_jit(False):
+        return _compiled(src, dst, shape, memory)(jax.device_put(x, src))
+
+
+def _abstract(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
+    explicit = specs.explicit_axes(dst.mesh)
+    dims = [[axis for axis in axes if axis in explicit] for axes in specs.dims_of(dst.spec, len(shape))]
+    return x.update(shape=shape, sharding=NamedSharding(dst.mesh.abstract_mesh, specs.spec_of(dims)))
+
+
+def _transpose(ct: Any, x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: Any) -> list[Any]:
+    if type(ct) is ad.Zero:
+        return [None]
+    return [move_p.bind(ct, src=dst, dst=src, shape=x.aval.shape, memory=memory)]
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, int | None]:
+    """The batch becomes a leading dimension, split on both sides by the mesh axes that ``vmap`` has for it."""
+    if dims[0] is None:
+        return move_p.bind(*args, **params), None
+    x, names = jnp.moveaxis(args[0], dims[0], 0), specs.as_axes(axis.spmd_name or axis.explicit_mesh_axis)
+    for side in ("src", "dst"):
+        mesh, spec = params[side].mesh, params[side].spec
+        specs.check_axes(f"{side} under a vmap over {specs.quoted(names)}", [*names, *specs.used_axes(spec)], mesh)
+        params[side] = NamedSharding(mesh, PartitionSpec(names or None, *spec))
+    return move_p.bind(x, **{**params, "shape": (x.shape[0], *params["shape"])}), 0
+
+
+move_p.def_impl(_impl)
+move_p.def_abstract_eval(_abstract)
+mlir.register_lowering(move_p, mlir.lower_fun(_move, multiple_results=False))
+ad.deflinear2(move_p, _transpose)
+batching.fancy_primitive_batchers[move_p] = _batch
