@@ -218,13 +218,13 @@ class Module:
             return int(known)
         # The TPU compiler keeps no such note, so look for a counter that rises in constant steps to a constant.
         inside = (*loop.callers, loop.instruction)
-        test = self._computed(Site(self.callee(loop.instruction, "condition").root, inside))
+        test = self.computed(Site(self.callee(loop.instruction, "condition").root, inside))
         if test.instruction.opcode != "compare" or test.instruction.attribute("direction") not in ("LT", "LE"):
             return None
         slot = self._slot(self.origin(test.operand(0)).instruction)
         if slot is None or (carried := self._carried(loop, slot)) is None:
             return None
-        step = self._computed(Site(carried, inside))
+        step = self.computed(Site(carried, inside))
         if step.instruction.opcode != "add" or self._slot(self.origin(step.operand(0)).instruction) != slot:
             return None
         first, last, stride = map(self._constant, (self._initial(loop, slot), test.operand(1), step.operand(1)))
@@ -232,15 +232,15 @@ class Module:
             return None
         return len(range(first, last + (test.instruction.attribute("direction") == "LE"), stride))
 
-    def _computed(self, site: Site) -> Site:
+    def computed(self, site: Site) -> Site:
         """``origin``, and on into the root of a fusion."""
         site = self.origin(site)
         if site.instruction.opcode != "fusion":
             return site
-        return self._computed(Site(self.callee(site.instruction, "calls").root, (*site.callers, site.instruction)))
+        return self.computed(Site(self.callee(site.instruction, "calls").root, (*site.callers, site.instruction)))
 
     def _constant(self, site: Site | None) -> int | None:
-        made = site and self._computed(site).instruction
+        made = site and self.computed(site).instruction
         return (
             int(made.arguments)
             if made and made.opcode == "constant" and re.fullmatch(r"-?\d+", made.arguments)

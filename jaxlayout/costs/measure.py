@@ -8,10 +8,14 @@ import jax
 from jax.sharding import NamedSharding
 
 from jaxlayout.costs import collectives, flops
-from jaxlayout.costs.hlo import Module
+from jaxlayout.costs.hlo import Array, Module, Site
 from jaxlayout.costs.sources import brief, source_of
+from jaxlayout.display.leaves import LARGE
 from jaxlayout.errors import LayoutError, listing
 from jaxlayout.layout.specs import AnyMesh
+
+_VIEWS = ("parameter", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "copy", "copy-done")
+"""Instructions whose results were made by another."""
 
 
 class Memory(NamedTuple):
@@ -23,6 +27,11 @@ class Memory(NamedTuple):
     @property
     def peak(self) -> int:
         return self.arguments + self.outputs + self.temporaries - self.aliased
+
+
+class Temporary(NamedTuple):
+    array: Array
+    source: str
 
 
 class Program:
@@ -67,7 +76,24 @@ class Program:
             found.append("No argument or result has a NamedSharding, so collectives have no axes.")
         return found
 
-    def _line(self, site: Any) -> str:
+    def temporaries(self, most: int) -> list[Temporary]:
+        """The largest arrays that the program writes to memory, of different shapes."""
+
+        def look(site: Site) -> list[Array] | None:
+            opcode = site.instruction.opcode
+            if opcode in ("while", "conditional", "call"):
+                return None
+            return [] if opcode in _VIEWS or opcode.endswith("-start") else site.instruction.arrays
+
+        runs = self.module.runs(look, lambda arrays: sum(array.nbytes for array in arrays))
+        sites: dict[Array, Site] = {}
+        for run in runs:
+            for array in run.found:
+                sites.setdefault(array, run.site)
+        largest = sorted((array for array in sites if array.nbytes >= LARGE), key=lambda array: -array.nbytes)
+        return [Temporary(array, source_of(self.module, sites[array])) for array in largest[:most]]
+
+    def _line(self, site: Site) -> str:
         return brief(source_of(self.module, site))
 
 

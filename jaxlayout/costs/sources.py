@@ -9,7 +9,8 @@ from jaxlayout.costs.hlo import Module, Site
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _REPORT = os.path.dirname(__file__) + os.sep
-_INSTALLED = re.compile(r"[\\/](?:site-packages|dist-packages|lib[\\/]python[\d.]+)[\\/]")
+_MODELS = os.path.join(_PACKAGE, "demo", "")
+_LIBRARIES = re.compile(r"-packages/(?:chex|equinox|flax|haiku|jax|optax)/|/lib/python[\d.]+/(?!\w+-packages/)")
 _REACH = 64
 """How many instructions downstream are searched for a line."""
 
@@ -21,18 +22,35 @@ def source_of(module: Module, site: Site) -> str:
         here = queue.popleft()
         if line := _own(module, here):
             return line
-        users = [here.beside(user) for user in here.instruction.computation.users[here.instruction]]
-        queue.extend(new := [s for s in users or ([here.caller] if here.callers else []) if s.instruction not in seen])
+        queue.extend(new := [reader for reader in _readers(module, here) if reader.instruction not in seen])
         seen.update(s.instruction for s in new)
     return ""
 
 
+def _readers(module: Module, site: Site) -> list[Site]:
+    """The users of a value. One that was hoisted out of a loop is followed back in."""
+    found, users = [], site.instruction.computation.users
+    for user in users[site.instruction]:
+        loop = next((each for each in users[user] if each.opcode == "while"), None) if user.opcode == "tuple" else None
+        if loop is None:
+            found.append(site.beside(user))
+            continue
+        body, slot = module.callee(loop, "body"), user.operands.index(site.instruction)
+        reads = (read for read in body.instructions.values() if read.opcode == "get-tuple-element")
+        own = (
+            read for read in reads if read.operands[0].opcode == "parameter" and read.attribute("index") == str(slot)
+        )
+        found += [Site(reader, (*site.callers, loop)) for read in own for reader in body.users[read]]
+    return found or ([site.caller] if site.callers else [])
+
+
 def is_library(file: str) -> bool:
-    return file.startswith(_PACKAGE) or bool(_INSTALLED.search(file))
+    ours = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
+    return ours or bool(_LIBRARIES.search(file.replace(os.sep, "/")))
 
 
 def _own(module: Module, site: Site) -> str:
-    """The innermost frame outside installed packages, or failing that the innermost."""
+    """The innermost frame outside JAX's libraries, or failing that the innermost."""
     frames = list(_frames(module, site))
     return next((line for line in frames if not is_library(line)), frames[0] if frames else "")
 

@@ -47,7 +47,8 @@ class Placed:
     @property
     def split(self) -> str:
         if isinstance(self.sharding, NamedSharding):
-            return f"P({', '.join(map(repr, specs.spec_of(specs.dims_of(self.sharding.spec, 0))))})"
+            entries = specs.spec_of(specs.dims_of(self.sharding.spec, 0))
+            return f"P({', '.join(map(str, entries))})".replace("'", "")
         if self.sharding is None and self.dtype is None:
             return f"{self.layout.tensor_map} of {self.layout.device_arrangement}"
         return "P()" if self.replicas > 1 else "one device" if self.sharding else "not placed"

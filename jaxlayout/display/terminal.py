@@ -56,8 +56,8 @@ def _table(table: Table) -> RenderableType:
 
 def _cell(cell: Cell) -> Text:
     if isinstance(cell, Bar):
-        whole, eighths = divmod(max(round(cell.share * _BAR_WIDTH * 8), cell.value > 0), 8)
-        return Text("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), _STYLES[cell.tone] or "dodger_blue2")
+        whole, half = divmod(max(round(cell.share * _BAR_WIDTH * 2), cell.value > 0), 2)
+        return Text("━" * whole + "╸" * half, _STYLES[cell.tone] or "dodger_blue2")
     if isinstance(cell, Toned):
         return Text(printable(cell.text), _STYLES[cell.tone])
     return Text(f"{cell:,}" if isinstance(cell, int) else printable(cell))

@@ -1,0 +1,178 @@
+"""What a step costs on each device, found by compiling it."""
+
+import dataclasses
+import json
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxlayout import chips
+from jaxlayout.costs import sheet
+from jaxlayout.costs.advice import Advice, advise
+from jaxlayout.costs.collectives import Collective
+from jaxlayout.costs.compiling import Refusal, compile_or_refuse
+from jaxlayout.costs.measure import Measured, Program
+from jaxlayout.costs.step import Input, Step
+from jaxlayout.display.page import Drawable, Page
+from jaxlayout.errors import LayoutError
+from jaxlayout.graph.check import Finding, check
+from jaxlayout.layout.trees import name_of
+
+_LARGEST = 5
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The arrays of one argument of the step."""
+
+    name: str
+    bytes_per_device: int
+    donated: bool
+    largest: dict[str, int]
+    """Bytes per device of its five largest leaves, by path."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Drawable):
+    """The costs of one step on one device. It prints as tables, and draws itself in a notebook."""
+
+    peak_bytes: int
+    """Arguments + outputs + temporaries - aliased."""
+    bytes_received: float
+    flops: int
+    """Floating-point operations, loops included."""
+    fits: bool | None
+    """Whether the peak is within ``memory``; None when there is no limit to compare it with."""
+    memory: int | None
+    chip: str | None
+    arguments: tuple[Argument, ...]
+    collectives: tuple[Collective, ...]
+    advice: tuple[Advice, ...]
+    findings: tuple[Finding, ...]
+    """What ``check`` finds."""
+    uncounted: tuple[str, ...]
+    """Where the figures are incomplete. Empty when everything was counted."""
+    _details: sheet.Details = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as dictionaries, lists, strings and numbers, ready for ``json.dump``."""
+        data = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.name.startswith("_")}
+        data["findings"] = [{"kind": x.kind, "path": x.path, "message": x.message} for x in self.findings]
+        return json.loads(json.dumps(data, default=dataclasses.asdict))
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _page(self) -> Page:
+        return sheet.page(self, self._details)
+
+
+def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: float | None = None) -> Report:
+    """Compile ``fn`` for the devices that ``args`` lie on, and say what it costs. Nothing runs.
+
+    Args:
+        fn: A plain or jitted function. A jitted one keeps its donations, shardings and static arguments.
+        args: Its arguments, holding arrays or ``ShapeDtypeStruct``s.
+        chip: Compare the peak with this chip's memory, such as "v5e" or "h100", instead of the devices' own.
+        memory: Compare the peak with this many bytes.
+
+    >>> import jaxlayout as jl
+    >>> rows = jax.NamedSharding(jl.make_mesh({"data": 8}), jax.P("data"))
+    >>> costs = report(lambda x: x.sum(0), jax.ShapeDtypeStruct((64, 1024), "float32", sharding=rows))
+    >>> [(c.kind, c.axes, c.bytes_received) for c in costs.collectives]
+    [('all-reduce', ('data',), 7168.0)]
+    """
+    named = None if chip is None else chips.named(chip)
+    if memory is not None and (
+        isinstance(memory, bool) or not isinstance(memory, numbers.Real) or not 1 <= memory < math.inf
+    ):
+        raise LayoutError(f"memory must be a positive number of bytes per device, such as 16e9, not {memory!r}.")
+    step = Step(fn, args)
+    compiled = compile_or_refuse(step.lowered)
+    refusal = compiled if isinstance(compiled, Refusal) else None
+    inputs = step.inputs(None if refusal else compiled)
+    device = _device(step, None if refusal else compiled)
+    limit = int(memory) if memory else named.memory if named else _limit(device, refusal)
+    own = named or chips.of_kind(device.device_kind)
+
+    program: Program | None
+    if refusal:
+        program = Program(refusal.text, step.shardings) if refusal.text else None
+        held = sum(x.placed.held for x in inputs)
+        peak, parts = max(refusal.needed + held * refusal.partial, (refusal.available or 0) + 1), None
+    else:
+        program = measured = Measured(compiled, step.shardings)
+        peak, parts = measured.peak_bytes, measured.memory
+    mesh = program.mesh if program else next((sharding.mesh for sharding in step.shardings), None)
+    count = program.module.devices if program else mesh.size if mesh else 1
+    target = f"{count} × {device.device_kind}"
+    if mesh:
+        target += f" ({' × '.join(f'{name}={size}' for name, size in mesh.shape_tuple)})"
+    return Report(
+        peak_bytes=peak,
+        bytes_received=program.bytes_received if program else 0.0,
+        flops=program.flops if program else 0,
+        fits=False if refusal and not (memory or named) else None if limit is None else peak <= limit,
+        memory=limit,
+        chip=own.name if own and not memory else None,
+        arguments=_arguments(inputs),
+        collectives=program.collectives if program else (),
+        advice=advise(step, inputs, program),
+        findings=tuple(check(step.call, *step.args)),
+        uncounted=(*_gaps(refusal, named, device), *(program.uncounted if program else ())),
+        _details=sheet.Details(
+            step.name, target, parts, [x.placed for x in inputs], program.temporaries(3) if program else ()
+        ),
+    )
+
+
+def _device(step: Step, compiled: Any | None) -> Any:
+    """One of the devices compiled for; this process's own, if it has any of them."""
+    chosen = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings)) if compiled else []
+    given = [getattr(leaf.value, "sharding", None) for leaf in step.leaves]
+    real = (s for s in (*chosen, *step.shardings, *given) if s and isinstance(getattr(s, "mesh", None), Mesh | None))
+    sharding = next(real, None)
+    return (
+        min(sharding.addressable_devices or sharding.device_set, key=lambda d: d.id) if sharding else jax.devices()[0]
+    )
+
+
+def _limit(device: Any, refusal: Refusal | None) -> int | None:
+    if refusal and refusal.available:
+        return refusal.available
+    # On a GPU, JAX takes only a share of the memory, three quarters unless it is told otherwise.
+    if device.platform == "gpu" and (limit := (device.memory_stats() or {}).get("bytes_limit")):
+        return limit
+    chip = chips.of_kind(device.device_kind)
+    return chip.memory if chip else None
+
+
+def _arguments(inputs: Sequence[Input]) -> tuple[Argument, ...]:
+    groups: dict[str, list[Input]] = {}
+    for x in inputs:
+        groups.setdefault(x.argument, []).append(x)
+    found = []
+    for name, members in groups.items():
+        ordered = sorted((x.placed for x in members), key=lambda leaf: -leaf.held)
+        largest = {name_of(leaf.path): leaf.held for leaf in ordered[:_LARGEST]}
+        found.append(Argument(name, sum(leaf.held for leaf in ordered), all(x.donated for x in members), largest))
+    return tuple(found)
+
+
+def _gaps(refusal: Refusal | None, named: chips.Chip | None, device: Any) -> list[str]:
+    found = []
+    if refusal and refusal.partial:
+        found.append("The compiler stopped at one array that is too large, so the peak is a lower bound.")
+    if refusal and not refusal.text:
+        found.append("The compiler gave up before it made a program, so collectives and FLOPs are missing.")
+    if named and named is not chips.of_kind(device.device_kind):
+        found.append(
+            f"This is the program for {device.device_kind}. The compiler for {named.name} pads, fuses and "
+            "rematerialises differently, so its peak will differ."
+        )
+    return found

@@ -1,0 +1,126 @@
+"""A call as the compiler sees it: lowered, with the name, place and donation of each array."""
+
+import functools
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxlayout.display.leaves import Placed, place
+from jaxlayout.errors import LayoutError
+from jaxlayout.graph.calls import named_arrays, require_callable, trace_call
+from jaxlayout.graph.jaxpr import Graph
+from jaxlayout.graph.stated import statements
+from jaxlayout.layout.trees import Leaf, is_array, known_sharding
+
+_JITTED = type(jax.jit(abs))
+
+
+class Input(NamedTuple):
+    placed: Placed
+    donated: bool
+    given: bool
+    """Whether the caller chose its sharding."""
+    number: int | None
+    """Its place among the compiled program's parameters; None if the program never reads it."""
+
+    @property
+    def argument(self) -> str:
+        """The name of the argument that holds it. The members of ``*args`` are arguments of their own."""
+        return self.placed.path[0]
+
+
+class Step:
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        require_callable(fn)
+        if isinstance(fn, jax.stages.Compiled):
+            raise LayoutError("fn is compiled already. Pass the function or its jax.jit, and its arguments.")
+        keywords: dict[str, Any] = {}
+        while isinstance(fn, functools.partial):  # which would hide a jit's donations and shardings
+            fn, args, keywords = fn.func, (*fn.args, *args), fn.keywords | keywords
+        self.name, self.args = getattr(fn, "__name__", type(fn).__name__), tuple(args)
+        self.leaves = _by_argument(named_arrays(fn, args), args)
+        for leaf in self.leaves:
+            _check(leaf)
+        if isinstance(fn, _JITTED):
+            self.lowered = fn.lower(*args, **keywords)  # type: ignore[attr-defined]
+            self.call = functools.wraps(fn)(lambda *xs: fn(*xs, **keywords))
+        else:
+            jitted = _over_arrays(fn, args, keywords)
+            self.lowered = jitted.lower(*_arrays(args))
+            self.call = functools.wraps(fn, updated=())(lambda *xs: jitted(*_arrays(xs)))
+        self.results = jax.tree.leaves(self.lowered.out_info)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return trace_call(self.call, self.args, {}).graph
+
+    @cached_property
+    def _stated(self) -> dict[Any, Any]:
+        return {value: wish.sharding for value, (_, wish) in statements(self.graph).items()}
+
+    @cached_property
+    def _own(self) -> list[Any]:
+        """Each array's sharding as the caller gave it: in ``in_shardings``, on the array, or None."""
+        entries = [link for op in self.graph.ops if op.name == "jit" for link in op.entries]
+        stated = {link.source: self._stated.get(link.target) for link in entries}
+        pairs = zip(self.graph.inputs, self.leaves, strict=True)
+        return [stated.get(value) or known_sharding(leaf.value) for value, leaf in pairs]
+
+    @property
+    def shardings(self) -> list[NamedSharding]:
+        """Every sharding that the caller wrote, the arguments' first."""
+        return [sharding for sharding in (*self._own, *self._stated.values()) if sharding]
+
+    def inputs(self, compiled: Any | None) -> list[Input]:
+        """The arrays among the arguments, placed as ``compiled`` takes them, or without it as they were given."""
+        infos = jax.tree.leaves(self.lowered.args_info)
+        chosen = [True] * len(infos)
+        if compiled is not None:
+            chosen = jax.tree.structure(self.lowered.args_info).flatten_up_to(compiled.input_shardings)
+        numbers = {index: number for number, index in enumerate(i for i, s in enumerate(chosen) if s is not None)}
+        found, slots = [], iter(enumerate(infos))
+        for leaf, own in zip(self.leaves, self._own, strict=True):
+            # jit also takes Python numbers, which are passed over here.
+            index, info = next((i, info) for i, info in slots if info.shape == tuple(leaf.value.shape))
+            taken = chosen[index] if isinstance(chosen[index], jax.sharding.Sharding) else None
+            usable = isinstance(taken, NamedSharding) or (taken is not None and taken.is_fully_replicated)
+            sharding = own or (taken if usable else None)
+            found.append(Input(place(leaf.path, info, sharding), info.donated, own is not None, numbers.get(index)))
+        return found
+
+
+def _by_argument(leaves: list[Leaf], args: Sequence[Any]) -> list[Leaf]:
+    """The leaves with one path entry for the argument, even where its name has two, as ``args/0`` has."""
+    inner = [len(leaf.path) - 2 for arg in args for leaf in named_arrays(lambda *xs: None, [arg])]
+    cuts = [len(leaf.path) - depth for leaf, depth in zip(leaves, inner, strict=True)]
+    return [x._replace(path=("/".join(x.path[:cut]), *x.path[cut:])) for x, cut in zip(leaves, cuts, strict=True)]
+
+
+def _check(leaf: Leaf) -> None:
+    if isinstance(leaf.value, jax.core.Tracer):
+        raise LayoutError(f"{leaf.name} is being traced. Call report outside jit, on arrays or ShapeDtypeStructs.")
+    if sharding := known_sharding(leaf.value):
+        place(leaf.path, leaf.value, sharding)
+        if not isinstance(sharding.mesh, Mesh):
+            raise LayoutError(
+                f"{leaf.name} lies on an AbstractMesh, which has no devices to compile for. "
+                'Use make_mesh(axes), or make_mesh(axes, topology="v5e:4x4") for a TPU that is not here.'
+            )
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf) and not isinstance(leaf, type)]
+
+
+def _over_arrays(fn: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """``fn`` jitted over its arrays alone. Numbers, flags and an equinox model's functions are constants."""
+    leaves, structure = jax.tree.flatten(tuple(args))
+
+    def step(*arrays: Any) -> list[Any]:
+        rest = iter(arrays)
+        return _arrays(fn(*structure.unflatten([next(rest) if _arrays(x) else x for x in leaves]), **keywords))
+
+    return jax.jit(step)
