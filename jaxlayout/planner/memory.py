@@ -1,0 +1,132 @@
+"""An estimate of what each device holds at each moment, as tables over the candidates.
+
+The compiler fuses light tasks, so the values inside a node usually never exist; they keep their own operands alive
+instead. The estimate need only rank plans: the search scales it to what the compiler reports.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.planner.candidates import Candidates, End, Flow
+from jaxlayout.planner.program import Key, Terms
+from jaxlayout.planner.tasks import LOOPS, PRODUCTS, Read, Task
+
+
+class Tables(Protocol):
+    def shares(self, end: End) -> np.ndarray: ...
+
+    def moved(self, value: Value, source: End, target: End) -> np.ndarray: ...
+
+
+class Held(NamedTuple):
+    first: int
+    last: int
+    key: Key
+    shares: np.ndarray
+    nbytes: int
+
+
+class Memory:
+    def __init__(self, candidates: Candidates, tables: Tables, donate: bool) -> None:
+        self._flows, self._tables, order = candidates.flows, tables, candidates.tasks.order
+        self._time = {task: t for t, task in enumerate(order)}
+        self._spans: dict[Op, tuple[int, int]] = {}
+        for t, task in enumerate(order):
+            if task.op and task.op.name in LOOPS:
+                self._spans[task.op] = self._spans.get(task.op, (t,))[0], t
+        self._products = list(itertools.accumulate(task.name in PRODUCTS for task in order))
+        self._horizon: dict[Task, int] = {}
+        self._stored: set[Value] = set()
+        for task in reversed(order):
+            self._place(task)
+        self.resident = Terms()
+        """The arguments and results, which are held throughout."""
+        for task in candidates.tasks.arguments + candidates.tasks.results:
+            for item in task.writes + (task.reads if not (donate and task.writes) else []):
+                end = candidates.end(task, item.factors)
+                self.resident.add((end.node.variable,), item.value.nbytes * tables.shares(end))
+        self._held = [h for value, flow in self._flows.items() if value.shape for h in self._buffers(value, flow)]
+
+    def at(self, moment: int, scale: float) -> Terms:
+        """All that is held at one moment, with the temporaries multiplied by ``scale``."""
+        terms = Terms(self.resident)
+        for held in self._held:
+            if held.first <= moment <= held.last:
+                terms.add(held.key, scale * held.nbytes * held.shares)
+        return terms
+
+    def temporaries(self, choice: Sequence[int]) -> np.ndarray:
+        """The bytes of temporaries at each moment."""
+        changes = np.zeros(len(self._time) + 1)
+        for first, last, key, shares, nbytes in self._held:
+            size = nbytes * shares[tuple(choice[i] for i in key)]
+            changes[first] += size
+            changes[last + 1] -= size
+        return changes.cumsum()
+
+    def products_between(self, first: Task, last: Task) -> int:
+        return self._products[self._time[last]] - self._products[self._time[first]]
+
+    def _place(self, task: Task) -> None:
+        """Decide which of a task's results exist in memory, and so until when it needs its operands."""
+        horizon = self._time[task]
+        for value, _ in task.writes:
+            if (flow := self._flows.get(value)) is None or task.name == "argument":
+                continue
+            reads = self._temporary([*flow.local, *itertools.chain(*flow.targets.values())])
+            # Recomputing a value later from two others would hold more than the value itself.
+            merges = sum(read.value.nbytes >= value.nbytes and read.value in self._flows for read in task.reads) > 1
+            lasts = merges and any(self.products_between(task, reader) > 0 for reader, _ in reads)
+            ends = any(reader.name in ("in", "carry", "out") and reader.op in self._spans for reader, _ in reads)
+            if task.view or (task.light and task.name not in ("carry", "out") and not (flow.targets or lasts or ends)):
+                horizon = max([horizon, *(self._until(*read) for read in reads)])
+            elif len(reads) == len(flow.local) + sum(map(len, flow.targets.values())):
+                self._stored.add(value)
+        self._horizon[task] = horizon
+
+    @staticmethod
+    def _temporary(reads: list[tuple[Task, Read]]) -> list[tuple[Task, Read]]:
+        """The reads other than the step's results, whose buffers are resident."""
+        return [(task, read) for task, read in reads if task.name not in ("argument", "result")]
+
+    def _until(self, task: Task, read: Read) -> int:
+        if task.op in self._spans and (task.name == "in" or isinstance(read.slot[0], Graph)):
+            return self._spans[task.op][1]
+        return self._horizon[task]
+
+    def _born(self, value: Value, task: Task) -> int:
+        if task.op in self._spans and value in task.op.outputs:
+            return self._spans[task.op][task.name == "carry"]
+        return self._time[task]
+
+    def _buffers(self, value: Value, flow: Flow) -> Iterator[Held]:
+        tables, born = self._tables, self._born(value, flow.writer)
+        spans = {
+            target: (max(born, min(self._time[t] for t, _ in reads)), max(born, *(self._until(*r) for r in reads)))
+            for target, every in flow.targets.items()
+            if (reads := self._temporary(every))
+        }
+        kept = len(self._time)
+        if value in self._stored:
+            kept = max([born, self._time[flow.writer], *(self._until(*read) for read in flow.local)])
+            yield Held(born, kept, (flow.source.node.variable,), tables.shares(flow.source), value.nbytes)
+        if not spans:
+            return
+
+        def pair(first: int, last: int, source: End, target: End, shares: np.ndarray) -> Iterator[Held]:
+            if first <= last:
+                yield Held(first, last, (source.node.variable, target.node.variable), shares, value.nbytes)
+
+        # A conversion that shrinks a value runs early, and one that grows it runs late.
+        first, last = min(span[0] for span in spans.values()), max(span[1] for span in spans.values())
+        source, near = flow.source, flow.hub or next(iter(spans))
+        yield from pair(first, min(last, kept), source, near, tables.moved(value, source, near))
+        yield from pair(kept + 1, first - 1, source, near, np.minimum.outer(tables.shares(source), tables.shares(near)))
+        if kept < last:
+            yield Held(max(first, kept + 1), last, (near.node.variable,), tables.shares(near), value.nbytes)
+        for target, span in spans.items() if flow.hub else ():
+            yield from pair(*span, near, target, tables.moved(value, near, target))

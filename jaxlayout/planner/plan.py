@@ -1,0 +1,164 @@
+"""Choosing every layout of a step: ``plan`` and ``Plan``."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxlayout import chips
+from jaxlayout.costs.measure import Measured
+from jaxlayout.display.page import Drawable, Page
+from jaxlayout.errors import LayoutError, integer
+from jaxlayout.planner import summary
+from jaxlayout.planner.moves import Moves
+from jaxlayout.planner.problem import Layouts, Problem
+from jaxlayout.planner.search import Attempt, Progress, Search, Verdict
+from jaxlayout.planner.step import Placing, Step
+from jaxlayout.planner.tasks import Tasks
+
+MAX_AXES = 3
+"""The most mesh axes of size above 1. Each further one multiplies the program by about twenty."""
+
+_CPU = chips.Chip("cpu", 0, 5e10, 2e10, 5e9, 1e-6, "cpu")
+"""Round figures for one core, so that a plan for CPU devices weighs arithmetic against copying."""
+_UNITS = {"": 1} | {p + i: (1024 if i else 1000) ** n for n, p in enumerate("kmgt", 1) for i in ("", "i")}
+
+
+class Plan(Drawable):
+    """The layouts that ``plan`` chose, and what the compiled step costs. Print it, or run ``jit()``."""
+
+    in_shardings: tuple[Any, ...]
+    """For each argument, a tree of ``NamedSharding``s."""
+    out_shardings: Any
+    """A tree of ``NamedSharding``s shaped like the results."""
+    rules: dict[str, PartitionSpec]
+    """The first argument's layouts, as rules for ``param_shardings``."""
+    peak_bytes: int
+    """Per device, as compiled: arguments + outputs + temporaries - aliased."""
+    seconds: float
+    """The modelled step time: the compiled FLOPs and bytes received at the chip's peak rates, with no overlap."""
+    gap: float
+    """By the planner's own costs, the best plan may be faster by at most this share."""
+
+    def __init__(self, step: Step, tasks: Tasks, attempt: Attempt, budget: int | None, jitted: Any) -> None:
+        self.in_shardings, self.out_shardings = step.shardings(attempt.layouts)
+        self.rules = summary.rules(self.in_shardings[0]) if self.in_shardings else {}
+        self.peak_bytes, self.seconds = attempt.verdict.peak_bytes, attempt.verdict.seconds
+        self.gap = attempt.solution.gap
+        self._jitted = Placing(jitted, self.in_shardings)
+        self._shown = summary.page(step, tasks, attempt, budget, self.rules)
+
+    def jit(self) -> Any:
+        """The planned step, with ``lower`` and ``trace`` as ``jax.jit`` has them.
+
+        It copies into place any argument that is not yet there. Carried arguments that are there are donated,
+        unless the plan was made with ``donate=False``.
+        """
+        return self._jitted
+
+    def __repr__(self) -> str:
+        return f"<{self._shown.title}: {self._shown.subtitle}>"
+
+    def _page(self) -> Page:
+        return self._shown
+
+
+def plan(
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: Mesh,
+    carry: int = 0,
+    memory: int | str | None = None,
+    chip: str | None = None,
+    donate: bool = True,
+    time_limit: float = 120,
+    progress: bool = True,
+) -> Plan:
+    """Choose the layouts that make ``fn(*args)`` fastest on ``mesh`` within a memory budget. Nothing is run.
+
+    Args:
+        fn: The whole step, gradient and optimizer included, written as for one device.
+        args: Trees of arrays or shapes. A leaf that has a ``NamedSharding`` keeps it.
+        mesh: Real devices, or a compile-only topology from ``make_mesh``. At most three axes may exceed size 1.
+        carry: How many leading arguments come back as the leading results, and so keep their layouts.
+        memory: The budget of one device, in bytes or as text such as "16GiB". By default, the chip's memory.
+        chip: Whose arithmetic and link rates to plan for, such as "v5e". By default, the mesh's own.
+        donate: Whether the results overwrite the carried arguments. Otherwise the budget must hold both.
+        time_limit: Seconds of solving in all, tracing and compiling aside.
+        progress: Whether a plan that takes over three seconds reports its stages on standard error.
+
+    >>> import jax.numpy as jnp, jaxlayout as jl
+    >>> def step(w, x):
+    ...     return w - 0.1 * jax.grad(lambda w: jnp.tanh(x @ w).sum())(w)
+    >>> w, x = jnp.ones((64, 64)), jnp.ones((4096, 64))
+    >>> p = plan(step, w, x, mesh=jl.make_mesh({"data": 8}), carry=1, progress=False)
+    >>> [sharding.shard_shape(a.shape) for a, sharding in zip((w, x), p.in_shardings)]
+    [(64, 64), (512, 64)]
+    >>> w = p.jit()(w, x)
+    """
+    if not callable(fn):
+        raise LayoutError(f"fn must be a function, not {fn!r}. Pass the step first, then its arguments.")
+    if integer(carry, "carry", 0) > len(args):
+        raise LayoutError(f"carry={carry}, but there are only {len(args)} arguments. Count arguments, not leaves.")
+    if isinstance(time_limit, bool) or not isinstance(time_limit, numbers.Real) or not float(time_limit) > 0:
+        raise LayoutError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+    axes = _axes(mesh)
+    device = mesh.devices.flat[0]
+    figures = _chip(chip, device)
+    budget = (figures.memory or None) if memory is None else _bytes(memory)
+    shown = Progress(progress)
+    with shown.stage("tracing the step and costing its candidates"):
+        step = Step(fn, args, mesh, carry, bool(donate))
+        tasks = Tasks(step.graph, Moves(axes, figures), step.carried, step.pins)
+        problem = Problem(tasks, scatters=device.platform != "cpu", donate=bool(donate))
+    jitted = {}
+
+    def verify(layouts: Layouts) -> Verdict:
+        jitted[id(layouts)] = step.jit(layouts)
+        return _verdict(jitted[id(layouts)].lower(*step.shapes), figures)
+
+    best = Search(problem, verify, time_limit, shown).run(budget)
+    return Plan(step, tasks, best, budget, jitted[id(best.layouts)])
+
+
+def _verdict(lowered: jax.stages.Lowered, chip: chips.Chip) -> Verdict:
+    found = Measured(lowered.compile())
+    seconds = found.flops / chip.flops + found.bytes_received / chip.link_bandwidth
+    return Verdict(found.peak_bytes, found.flops, found.bytes_received, seconds)
+
+
+def _axes(mesh: Mesh) -> dict[str, int]:
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise LayoutError(
+            f"mesh must be a Mesh of devices, to compile for, not {mesh!r}. Make one with jaxlayout.make_mesh; "
+            'topology="v5e:16x16" needs no hardware.'
+        )
+    axes = {name: count for name, count in mesh.shape.items() if count > 1}
+    if len(axes) > MAX_AXES:
+        raise LayoutError(f"The mesh {axes} has {len(axes)} axes, and plan takes at most {MAX_AXES}. Merge two.")
+    return axes
+
+
+def _chip(name: str | None, device: Any) -> chips.Chip:
+    if name is not None:
+        return chips.named(name)
+    found = _CPU if device.platform == "cpu" else chips.of_kind(device.device_kind)
+    if found is None:
+        raise LayoutError(
+            f"There are no figures for {device.device_kind!r}. Pass memory=, and as chip= the nearest of "
+            f"{', '.join(chips.CHIPS)}."
+        )
+    return found
+
+
+def _bytes(memory: Any) -> int:
+    amount = memory
+    if isinstance(memory, str) and (found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(|[kmgt]i?)b?\s*", memory.lower())):
+        amount = float(found[1]) * _UNITS[found[2]]
+    if isinstance(amount, bool) or not isinstance(amount, numbers.Real) or not 1 <= float(amount) < math.inf:
+        raise LayoutError(f'memory={memory!r} is no budget. Give the bytes of one device, or text such as "16GiB".')
+    return int(float(amount))

@@ -1,0 +1,120 @@
+"""The time and memory of every candidate, and the conversions that a choice of candidates comes to."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlayout.graph.jaxpr import Value
+from jaxlayout.planner.candidates import Candidates, End
+from jaxlayout.planner.memory import Memory
+from jaxlayout.planner.moves import Array, Dims, State
+from jaxlayout.planner.program import Terms
+from jaxlayout.planner.tasks import PRODUCTS, Slot, Task, Tasks
+
+_WRITE_BACK_WEIGHT = 0.996
+"""A tie-break. Gathering a parameter after its update moves what gathering it before its use does, and is simpler."""
+_FAR = 6
+"""Readers more than this many products apart do not share a gathered copy, unless the plan paid for holding it."""
+
+
+class Conversion(NamedTuple):
+    chain: tuple[Dims, ...]
+    """The layouts to ask for in turn."""
+    again: int | None = None
+    """For a gather that repeats an earlier one so as not to hold its result: from which step of the chain."""
+
+
+class Layouts(NamedTuple):
+    """All that is needed to apply a choice."""
+
+    arguments: list[Dims]
+    results: list[Dims]
+    writes: dict[Value, Dims]
+    reads: dict[Slot, Conversion]
+
+
+class Problem:
+    def __init__(self, tasks: Tasks, *, scatters: bool, donate: bool) -> None:
+        """``scatters`` says whether the compiler makes reduce-scatters at all, which the CPU's does not."""
+        self.tasks, self.moves, self._scatters = tasks, tasks.moves, scatters
+        self.candidates = Candidates(tasks)
+        self.counts = self.candidates.counts
+        self._tables: dict[Hashable, np.ndarray] = {}
+        self.cost = self._cost()
+        self.memory = Memory(self.candidates, self, donate)
+
+    def shares(self, end: End) -> np.ndarray:
+        """The share of a value that one device holds, under each candidate."""
+        if end.kind not in self._tables:
+            self._tables[end.kind] = 1 / np.array([self.moves.pieces(s.dims) for s in self.candidates.states(end)])
+        return self._tables[end.kind]
+
+    def moved(self, value: Value, source: End, target: End) -> np.ndarray:
+        """The share that a conversion's result adds: none where it is a part of what the device has."""
+        return (self._seconds(value, source, target) > 1e-15) * self.shares(target)
+
+    def layouts(self, choice: Sequence[int]) -> Layouts:
+        def state(end: End) -> State:
+            return self.candidates.states(end)[choice[end.node.variable]]
+
+        writes: dict[Value, Dims] = {}
+        reads: dict[Slot, Conversion] = {}
+        for task in self.tasks.order:  # where propagation cannot be trusted to find the layout, even if none changes
+            for read in task.reads if not task.light or (task.op and task.op.bodies) else ():
+                if read.value.shape and task.name != "free":
+                    reads[read.slot] = Conversion((state(self.candidates.end(task, read.factors)).dims,))
+        for value, flow in self.candidates.flows.items():
+            array, start = self._array(value), state(flow.source)
+            if not value.shape or not flow.targets:
+                continue
+            shared = self.moves.chain(array, start, state(flow.hub or next(iter(flow.targets))))
+            writes[value] = shared[0]
+            gathers: dict[tuple[Dims, ...], Task] = {}
+            for target, uses in flow.targets.items():
+                chain = shared + (self.moves.chain(array, state(flow.hub), state(target))[1:] if flow.hub else ())
+                chain = chain[: chain.index(chain[-1]) + 1]
+                grows = len(chain) > len(shared) and self.moves.pieces(chain[-1]) < self.moves.pieces(shared[-1])
+                again = grows and self.memory.products_between(gathers.setdefault(chain, uses[0][0]), uses[0][0]) > _FAR
+                reads |= {read.slot: Conversion(chain[1:], len(shared) - 1 if again else None) for _, read in uses}
+        arguments = [state(self.candidates.end(task, task.writes[0].factors)).dims for task in self.tasks.arguments]
+        ends = [task for task in self.tasks.arguments + self.tasks.results if task.reads]
+        return Layouts(arguments, [state(self.candidates.end(t, t.reads[0].factors)).dims for t in ends], writes, reads)
+
+    def _array(self, value: Value) -> Array:
+        writer = self.candidates.flows[value].writer
+        return Array(value.shape, value.nbytes, self._scatters and (writer.name in PRODUCTS or writer.defers))
+
+    def _seconds(self, value: Value, source: End, target: End) -> np.ndarray:
+        key = (array := self._array(value)), source.kind, target.kind
+        if key not in self._tables:
+            self._tables[key] = self.moves.seconds(array, *map(self.candidates.states, (source, target)))
+        return self._tables[key]
+
+    def _cost(self) -> Terms:
+        cost, chip = Terms(), self.moves.chip
+        for node in self.candidates.nodes:
+            every = End(node, tuple(range(len(node.sizes))))
+            cost.add((node.variable,), sum(task.flops for task in node.tasks) / chip.flops * self.shares(every))
+        for value, flow in self.candidates.flows.items():
+            uses = [use for group in flow.targets.values() for use in group]
+            for source, target in flow.edges:
+                own = flow.targets.get(target, uses)
+                weight = max(read.trips for _, read in own) or 1e-9  # a loop of no trips must not allow the forbidden
+                weight *= _WRITE_BACK_WEIGHT if all(task.name == "argument" for task, _ in own) else 1
+                key = source.node.variable, target.node.variable
+                cost.add(key, weight * self._seconds(value, source, target))
+        # Among equally fast plans: split what is fed or fetched at every step, and split leading dimensions first.
+        tiny = 1e-7 * max(sum(table.min() for table in cost.values()), chip.link_latency) / len(self.counts)
+        for task in self.tasks.arguments + self.tasks.results:
+            if not (task.reads and task.writes):
+                end = self.candidates.end(task, (task.writes[0] if task.writes else task.reads[0]).factors)
+                cost.add((end.node.variable,), 100 * tiny * self.shares(end))
+        for node in self.candidates.nodes:
+            cost.add((node.variable,), tiny * np.array([self._oddness(x) for x in self.candidates.options(node)]))
+        return cost
+
+    def _oddness(self, dims: Dims) -> float:
+        order = list(self.moves.axes)
+        axes = [(d, order.index(axis)) for d, group in enumerate(dims) for axis in group]
+        return sum(1 + d for d, _ in axes) / 8 + (axes != sorted(axes)) / 16

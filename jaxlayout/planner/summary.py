@@ -1,0 +1,92 @@
+"""A plan in words: its page, and its rules for ``param_shardings``."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jaxlayout.display import leaves
+from jaxlayout.display.page import Note, Page, Table, size
+from jaxlayout.display.parts import Part, operations
+from jaxlayout.errors import listing
+from jaxlayout.layout import specs
+from jaxlayout.layout.trees import leaves_of
+from jaxlayout.planner.search import Attempt
+from jaxlayout.planner.step import Step
+from jaxlayout.planner.tasks import Tasks
+
+
+def rules(shardings: Any) -> dict[str, PartitionSpec]:
+    """Patterns that give exactly these shardings. Leaves that differ only in a number share one, where they can."""
+    groups: dict[str, dict[str, PartitionSpec]] = {}
+    for leaf in leaves_of(shardings):
+        pattern = r"\d+".join(map(re.escape, re.split(r"\d+", leaf.name)))
+        groups.setdefault(pattern, {})[re.escape(leaf.name)] = specs.spec_of(specs.dims_of(leaf.value.spec, 0))
+    found = {}
+    for pattern, members in groups.items():
+        shared = len(members) > 1 and len(set(members.values())) == 1
+        found |= dict.fromkeys([pattern], next(iter(members.values()))) if shared else members
+    split = {f"^{pattern}$": spec for pattern, spec in found.items() if specs.used_axes(spec)}
+    return split | ({".*": PartitionSpec()} if len(split) < len(found) else {})
+
+
+def page(step: Step, tasks: Tasks, attempt: Attempt, budget: int | None, found: dict[str, PartitionSpec]) -> Page:
+    verdict, chip = attempt.verdict, tasks.moves.chip
+    ins, outs = step.shardings(attempt.layouts)
+    figures = [
+        ["time", _time(verdict.seconds), f"modelled for {chip.name}, at peak rates and with no overlap"],
+        ["  arithmetic", _time(verdict.flops / chip.flops), f"{operations(verdict.flops)} per device"],
+        [
+            "  collectives",
+            _time(verdict.bytes_received / chip.link_bandwidth),
+            f"{size(verdict.bytes_received)} received",
+        ],
+        [
+            "memory",
+            size(verdict.peak_bytes),
+            f"per device as compiled, {f'of {size(budget)}' if budget else 'no limit'}",
+        ],
+        ["gap", f"{attempt.solution.gap:.1%}", "the most that an optimal plan would gain, by the planner's costs"],
+    ]
+    arguments = list(map(leaves.place, (leaf.path for leaf in step.leaves), step.graph.inputs, jax.tree.leaves(ins)))
+    results = [
+        leaves.place(("result", *leaf.path), value, leaf.value)
+        for leaf, value in list(zip(leaves_of(outs), step.graph.outputs, strict=True))[step.carried :]
+    ]
+    parts: list[Part] = [Table(["", ">", ""], figures)]
+    parts += [leaves.table(leaves.alike(arguments + results), {}, title="Layouts")] if arguments + results else []
+
+    def names(label: str, text: str, found: Sequence[str]) -> list[Note]:
+        return [Note(text.format(listing(found, 8)), "plain", label)] if found else []
+
+    pinned = [leaf.name for leaf, pin in zip(step.leaves, step.pins, strict=True) if pin is not None]
+    unused = [step.leaves[i].name for i in tasks.unused if step.pins[i] is None]
+    parts += names("pinned", "{} kept the shardings that they came with.", pinned)
+    parts += names("unused", "Nothing reads {}, so dimension 0 is split over all devices where that divides.", unused)
+    parts += names(
+        "donated", "The step overwrites {}; use its results in their place.", step.names[: len(step.donated)]
+    )
+    unknown = sorted({f"{op.name} at {op.source}" for op in tasks.unknown})
+    parts += [Note(f"{text} has no dimension rule, so it is replicated.", "warning", "unknown") for text in unknown]
+    if found:
+        lines = [f"    {_literal(pattern)}: P({', '.join(map(repr, spec))})," for pattern, spec in found.items()]
+        parts.append(
+            Note("\n".join([f"# for jl.param_shardings({step.names[0]}, mesh, rules)", "rules = {", *lines, "}"]))
+        )
+    mesh = " × ".join(f"{name}={count}" for name, count in step.mesh.shape.items())
+    return Page(f"Plan for {step.name}", parts, f"{mesh}, {_time(verdict.seconds)}, {size(verdict.peak_bytes)}")
+
+
+def _literal(pattern: str) -> str:
+    if '"' in pattern or not pattern.isprintable():
+        return repr(pattern)
+    return ("r" if "\\" in pattern else "") + f'"{pattern}"'
+
+
+def _time(seconds: float) -> str:
+    unit, name = next(
+        (u, n) for u, n in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= u or n == "ns"
+    )
+    return f"{seconds / unit:.3g} {name}" if seconds < 999 * unit else f"{seconds / unit:.0f} {name}"
