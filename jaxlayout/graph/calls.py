@@ -42,16 +42,16 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 
 def _partition(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     leaves, structure = jax.tree.flatten(tree)
-    others = {i: leaf for i, leaf in enumerate(leaves) if not _is_traced(leaf)}
+    others = {i: leaf for i, leaf in enumerate(leaves) if not is_traced(leaf)}
 
     def combine(arrays: Sequence[Any]) -> Any:
         rest = iter(arrays)
         return structure.unflatten([others[i] if i in others else next(rest) for i in range(structure.num_leaves)])
 
-    return [leaf for leaf in leaves if _is_traced(leaf)], combine
+    return [leaf for leaf in leaves if is_traced(leaf)], combine
 
 
-def _is_traced(leaf: Any) -> bool:
+def is_traced(leaf: Any) -> bool:
     return is_array(leaf) and not isinstance(leaf, type)  # np.float32 has a shape and a dtype too
 
 
@@ -68,5 +68,5 @@ def named_arrays(fn: Callable[..., Any], args: Sequence[Any]) -> list[Leaf]:
         leaf._replace(path=prefix + leaf.path)
         for prefix, arg in zip(prefixes, args, strict=False)
         for leaf in leaves_of(arg)
-        if _is_traced(leaf.value)
+        if is_traced(leaf.value)
     ]
