@@ -21,9 +21,12 @@ from jaxlayout.reshard.search import Chain
 Shape = tuple[int, ...]
 Axes = tuple[Any, ...]
 
+_LARGEST_TABLE = 2**16
+"""An order of cells longer than this is computed on the device, not compiled in as a constant."""
+
 
 class View(NamedTuple):
-    """A shape of a block in which its cells are boxes. It stays close to the block's own, since TPUs copy to reshape."""
+    """A shape of a block in which its cells are boxes. It stays near the block's own, as TPUs copy to reshape."""
 
     grid: Shape
     box: Shape
@@ -211,5 +214,9 @@ def _sorted_cells(cells: Cells, own: Placement, other: Placement, axes: Axes) ->
     split = squeezed(own.digits, cells.free)
     borders = [count, *(stride for digit in split for stride in (digit.high, digit.low)), 1]
     unsplit = [Digit(low, high) for high, low in zip(borders[::2], borders[1::2], strict=True)]
+    theirs = squeezed(other.digits, cells.free)
+    if count * own.devices // own.count <= _LARGEST_TABLE:
+        index = spread(np.arange(radix(unsplit)), unsplit) + spread(own.blocks[:, None], split)
+        return _own(np.argsort(spell(index, theirs), stable=True), axes)
     index = spread(jnp.arange(radix(unsplit), dtype=jnp.int32), unsplit) + spread(_own(own.blocks, axes), split)
-    return jnp.argsort(spell(index, squeezed(other.digits, cells.free)), stable=True).astype(jnp.int32)
+    return jnp.argsort(spell(index, theirs), stable=True).astype(jnp.int32)

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,41 +19,45 @@ from jaxlayout.layout.model import TensorLayout
 from jaxlayout.reshard import local
 from jaxlayout.reshard.placement import Placement
 from jaxlayout.reshard.search import Chain, cheapest
-
-Shape = tuple[Any, ...]
+from jaxlayout.reshard.sides import Shape, is_symbolic, ranks_in, stand_in
 
 move_p = Primitive("redistribute")
 """Parameters: the shardings ``src`` and ``dst``, the target ``shape``, and ``memory``."""
 
 
-def is_symbolic(*shapes: Shape) -> bool:
-    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
+def move(x: Any, shape: Shape, src: NamedSharding, dst: NamedSharding, memory: int | None) -> Any:
+    _chain(src, dst, x.shape, shape, x.dtype, memory)  # Refuse now, at the caller's line, and not when compiling.
+    if ranks_in(src, dst) is not None:
+        return move_p.bind(x, src=src, dst=dst, shape=shape, memory=memory)
+    # The constraints show ``jit`` the devices, and let the compiler carry both layouts to the operators around.
+    x = _constrain(x, src)
+    if is_symbolic(x.shape, shape):
+        return _reshape_in_place(x, shape, dst)
+    return _constrain(move_p.bind(x, src=src, dst=dst, shape=shape, memory=memory), dst)
 
 
-def stand_in(*shapes: Shape) -> list[tuple[int, ...]]:
-    """The shapes with a different prime for each dimension variable, so that no split lines up with one by luck."""
-    if not is_symbolic(*shapes):
-        return list(shapes)
-    primes = (n for n in range(1009, 10**6) if all(n % d for d in range(2, math.isqrt(n) + 1)))
-    values: dict[str, str] = {}
-
-    def value(name: re.Match[str]) -> str:
-        return values.get(name[0]) or values.setdefault(name[0], str(next(primes)))
-
-    texts = [re.sub(r"\b[^\W\d]\w*\b(?!\()", value, str(shape)) for shape in shapes]
-    return [tuple(map(int, jax.export.symbolic_shape(text))) for text in texts]
+def _constrain(x: Any, sharding: NamedSharding) -> Any:
+    if not isinstance(x, jax.core.Tracer):
+        return x
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        return specs.constrain(x, sharding)
 
 
-def ranks_in(src: NamedSharding, dst: NamedSharding) -> np.ndarray | None:
-    """For each device of the source's mesh, its rank in the target's; None if the order is the same."""
-    if not (isinstance(src.mesh, Mesh) and isinstance(dst.mesh, Mesh)):
-        return None
-    ours, theirs = list(src.mesh.devices.flat), {device: rank for rank, device in enumerate(dst.mesh.devices.flat)}
-    return None if ours == list(theirs) else np.array([theirs[device] for device in ours])
+def _reshape_in_place(x: Any, shape: Shape, dst: NamedSharding) -> Any:
+    """Leave a move without collectives to XLA, since an exported ``shard_map`` cannot take symbolic sizes."""
+    typed = _typed(dst, shape) if specs.explicit_axes(dst.mesh) else None
+    return _constrain(lax.reshape(x, shape, out_sharding=typed), dst)
+
+
+def _typed(sharding: NamedSharding, shape: Shape) -> NamedSharding:
+    """The part of a sharding that shows in an array's type."""
+    explicit = specs.explicit_axes(sharding.mesh)
+    dims = [[axis for axis in axes if axis in explicit] for axes in specs.dims_of(sharding.spec, len(shape))]
+    return NamedSharding(sharding.mesh.abstract_mesh, specs.spec_of(dims))
 
 
 @functools.lru_cache(maxsize=256)
-def chain_for(src: NamedSharding, dst: NamedSharding, before: Shape, after: Shape, dtype: Any, memory: Any) -> Chain:
+def _chain(src: NamedSharding, dst: NamedSharding, before: Shape, after: Shape, dtype: Any, memory: Any) -> Chain:
     shapes = stand_in(before, after)
     start, end = (Placement.of(TensorLayout.from_sharding(*side)) for side in zip((src, dst), shapes, strict=True))
     if (ranks := ranks_in(src, dst)) is not None:
@@ -83,7 +85,7 @@ def _rows(sharding: NamedSharding, shape: Shape) -> NamedSharding:
 def _on_source_mesh(
     x: Any, out: PartitionSpec, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: Any
 ) -> Any:
-    chain = chain_for(src, dst, x.shape, shape, x.dtype, memory)
+    chain = _chain(src, dst, x.shape, shape, x.dtype, memory)
     dims = specs.dims_of(dst.spec, len(shape))
     block = tuple(size // specs.devices_on(dst.mesh, axes) for size, axes in zip(shape, dims, strict=False))
 
@@ -99,17 +101,20 @@ def _on_source_mesh(
     return _mapped(device, x, src, out)
 
 
-def _move(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
+def _lowered(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
+    if is_symbolic(shape):  # A ``vmap`` has added a symbolic batch.
+        _chain(src, dst, x.shape, shape, x.dtype, memory)
+        return _reshape_in_place(x, shape, dst)
     if src.mesh.abstract_mesh == dst.mesh.abstract_mesh:
         return _on_source_mesh(x, dst.spec, src, dst, shape, memory)
     rows = _on_source_mesh(x, _rows(src, shape).spec, src, dst, shape, memory)
-    return _mapped(lambda block: block, rows, _rows(dst, shape), dst.spec)
+    return _mapped(lambda block: block, _constrain(rows, _rows(dst, shape)), _rows(dst, shape), dst.spec)
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Callable[[Any], Any]:
     if ranks_in(src, dst) is None:
-        return jax.jit(functools.partial(_move, src=src, dst=dst, shape=shape, memory=memory), out_shardings=dst)
+        return jax.jit(functools.partial(_lowered, src=src, dst=dst, shape=shape, memory=memory), out_shardings=dst)
     # One program cannot use two device orders, so the blocks are made on the source's mesh and then relabelled.
     blocks = jax.jit(lambda x: _on_source_mesh(x, _rows(src, shape).spec, src, dst, shape, memory))
     return lambda x: jax.make_array_from_single_device_arrays(
@@ -124,9 +129,7 @@ def _impl(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memor
 
 
 def _abstract(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
-    explicit = specs.explicit_axes(dst.mesh)
-    dims = [[axis for axis in axes if axis in explicit] for axes in specs.dims_of(dst.spec, len(shape))]
-    return x.update(shape=shape, sharding=NamedSharding(dst.mesh.abstract_mesh, specs.spec_of(dims)))
+    return x.update(shape=shape, sharding=_typed(dst, shape))
 
 
 def _transpose(ct: Any, x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: Any) -> list[Any]:
@@ -149,6 +152,6 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -
 
 move_p.def_impl(_impl)
 move_p.def_abstract_eval(_abstract)
-mlir.register_lowering(move_p, mlir.lower_fun(_move, multiple_results=False))
+mlir.register_lowering(move_p, mlir.lower_fun(_lowered, multiple_results=False))
 ad.deflinear2(move_p, _transpose)
 batching.fancy_primitive_batchers[move_p] = _batch

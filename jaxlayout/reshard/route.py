@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from jaxlayout.display.blocks import numbers, picture
 from jaxlayout.display.page import Bar, Drawable, Note, Page, Table, size
 from jaxlayout.display.parts import Cell, Part, counted
-from jaxlayout.errors import LayoutError, integer
+from jaxlayout.errors import LayoutError
 from jaxlayout.layout.model import TensorLayout, device_count
 from jaxlayout.reshard.cells import Cells
 from jaxlayout.reshard.choose import check_pair
@@ -138,10 +139,10 @@ def _partners(hop: Hop) -> str:
     return "no devices"
 
 
-def route(src: TensorLayout, dst: TensorLayout, *, dtype: Any = "float32", memory: int | None = None) -> Route:
+def route(src: TensorLayout, dst: TensorLayout, *, dtype: Any = "float32", memory: float | None = None) -> Route:
     """Plan the move from ``src`` to ``dst``. Different shapes mean a row-major reshape.
 
-    ``memory`` limits ``peak_bytes``; the array then moves in as few chunks as fit.
+    ``memory`` limits ``peak_bytes``; the array then moves in chunks.
 
     >>> rows, columns = (TensorLayout((8,), split, (1024, 1024)) for split in [(0, -1), (-1, 0)])
     >>> r = route(rows, columns)
@@ -162,7 +163,11 @@ def route(src: TensorLayout, dst: TensorLayout, *, dtype: Any = "float32", memor
 
 
 def memory_limit(memory: Any) -> int | None:
-    return None if memory is None else integer(memory, "memory, in bytes,", 1)
+    if memory is None:
+        return None
+    if isinstance(memory, bool) or not isinstance(memory, Real) or not 1 <= float(memory) < math.inf:
+        raise LayoutError(f"memory must be a positive number of bytes per device, such as 2e9, not {memory!r}.")
+    return math.floor(memory)
 
 
 def _dtype(dtype: Any) -> np.dtype:

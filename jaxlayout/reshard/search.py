@@ -17,6 +17,9 @@ from jaxlayout.reshard.placement import Column, Digit, Placement, leading, numbe
 LATENCY_BYTES = 16384
 """What starting one collective costs, as the bytes that a link carries meanwhile."""
 
+LARGE_BYTES = 64 * 2**20
+"""From this size of source and target block together, a move that packs or unpacks goes in chunks unasked."""
+
 MOST_CHUNKS = 4096
 
 
@@ -55,22 +58,14 @@ class Chain:
 
 
 def cheapest(src: Placement, dst: Placement, itemsize: float, memory: int | None = None) -> Chain:
-    """The chain of least cost, in as few chunks as keep its peak within ``memory`` bytes."""
+    """The chain of least cost, in enough chunks to keep its peak within ``memory`` bytes."""
     cells = Cells(src, dst)
-    options = _ranked(cells, itemsize)
-    if memory is None:
-        return options[0]
-    least, tried = math.inf, 0
-    for chunks in range(1, min(cells.size, MOST_CHUNKS) + 1):
-        # Counts that are close together save about the same, so skip some.
-        if cells.size % chunks or chunks < 1.2 * tried:
-            continue
-        tried, chunked = chunks, tuple(leading(cells.free, chunks))
-        if chunked:
-            options = _ranked(Cells(src.without(chunked), dst.without(chunked)), itemsize)
-        for option in options:
+    large = (src.block_size + dst.block_size) * itemsize >= LARGE_BYTES and not _lean(cells)
+    least = math.inf
+    for chunked in _chunkings(cells, large):
+        for option in _ranked(Cells(src.without(chunked), dst.without(chunked)) if chunked else cells, itemsize):
             chain = Chain(src, dst, option.hops, chunked)
-            if chain.peak * itemsize <= memory:
+            if memory is None or chain.peak * itemsize <= memory:
                 return chain
             least = min(least, math.ceil(chain.peak * itemsize))
     blocks = math.ceil((src.block_size + dst.block_size) * itemsize)
@@ -78,6 +73,27 @@ def cheapest(src: Placement, dst: Placement, itemsize: float, memory: int | None
         f"memory={memory} is too little: the source and target blocks take {blocks} bytes, and the leanest route "
         f"{least}. Raise memory to that, or split the array over more devices."
     )
+
+
+def _lean(cells: Cells) -> bool:
+    """Whether whole blocks move as they are, in at most one collective."""
+    if cells.tangled or (cells.aligned and not cells.src_only):
+        return not cells.tangled
+    return not cells.dst_only and (cells.aligned or not cells.src_only)
+
+
+def _chunkings(cells: Cells, large: bool) -> Iterator[tuple[Digit, ...]]:
+    """Digits that cut the array into more and more chunks; a large one starts from about four.
+
+    The most significant go first, because a TPU slices leading dimensions without copying the block.
+    """
+    first = next((count for count in (*range(4, 65), 3, 2) if cells.size % count == 0), 1) if large else 1
+    tried = 0
+    for chunks in range(first, min(cells.size, MOST_CHUNKS) + 1):
+        # Counts that are close together save about the same, so skip some.
+        if cells.size % chunks == 0 and chunks >= 1.2 * tried:
+            tried = chunks
+            yield tuple(leading([digit for digit in cells.free if digit.size % chunks == 0] or cells.free, chunks))
 
 
 def _ranked(cells: Cells, itemsize: float) -> list[Chain]:
