@@ -19,7 +19,6 @@ from jaxlayout.display.parts import size
 from jaxlayout.errors import listing
 from jaxlayout.graph.walk import walk
 from jaxlayout.layout import specs
-from jaxlayout.layout.model import device_count
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,7 @@ def _replicated(inputs: Sequence[Input]) -> Iterator[Advice]:
         for start in (1, 2):  # as in step(params, state), and as in step(train_state)
             if leaf.path[start:] and not parameter:
                 first.setdefault((shape, *leaf.path[start:]), x)
-        whole = leaf.replicas == device_count(leaf.layout)
-        if leaf.held >= LARGE and leaf.replicas > 1 and (whole or parameter):
+        if leaf.held >= LARGE and leaf.replicas > 1 and (leaf.is_replicated or parameter):
             reasons.setdefault(_why(x, parameter is not None), []).append(leaf)
     for reason, leaves in reasons.items():
         held = sum(leaf.held for leaf in leaves)
@@ -107,7 +105,7 @@ def _undonated(inputs: Sequence[Input], results: Sequence[Any]) -> Iterator[Advi
     if held >= specs.MIN_BYTES:
         yield Advice(
             "undonated",
-            f"{listing(names)}: not donated, so {size(held)} is held twice on each device. "
+            f"{listing(names)}: {size(held)} is held twice on each device, because it is not donated. "
             f"If the results replace {'them' if len(names) > 1 else 'it'}, use jax.jit(..., donate_argnames={names}).",
         )
 
@@ -161,7 +159,7 @@ def _loop_reductions(program: Program, state: Sequence[Placed]) -> Iterator[Advi
 
 def _gathers(program: Program, step: Step, inputs: Sequence[Input], state: Sequence[Placed]) -> Iterator[Advice]:
     """All-gathers that leave a whole array on every device, other than to bring an updated parameter home."""
-    at_home = {tuple(_sides(x.layout.tensor_shape)) for x in state if x.replicas == device_count(x.layout) > 1}
+    at_home = {tuple(_sides(x.layout.tensor_shape)) for x in state if x.is_replicated}
     by_number = {x.number: x.placed for x in inputs if x.number is not None}
     numbered = sum(i.opcode == "parameter" for i in program.module.entry.instructions.values()) > max(
         by_number, default=0
@@ -211,10 +209,10 @@ def _written_shapes(step: Step) -> dict[tuple[int, ...], set[str]]:
 
 
 def _parameter(module: Module, site: Site) -> int:
-    """The number of the program's parameter of which a value is a copy, cast or transpose, or -1."""
+    """The number of the program's parameter of which a value is a copy, cast, transpose or gather, or -1."""
     while True:
         site = module.computed(site)
-        if site.instruction.opcode not in ("convert", "transpose", "reshape"):
+        if site.instruction.opcode not in ("convert", "transpose", "reshape", "all-gather"):
             return (
                 int(site.instruction.arguments) if site.instruction.opcode == "parameter" and not site.callers else -1
             )

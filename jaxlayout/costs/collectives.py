@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from jaxlayout.costs.groups import axes_of, groups_of
 from jaxlayout.costs.hlo import Array, Instruction, Module, Run, Site, integers
-from jaxlayout.costs.sources import source_of
 from jaxlayout.layout.specs import AnyMesh, Axes
 
 _KINDS = {
@@ -113,8 +112,8 @@ def _scattered(reduced: list[Array], kept: list[Array], group_size: int) -> list
     return [Array(array.dtype, (array.size // group_size,)) for array in reduced]
 
 
-def describe(module: Module, run: Run[Exchange]) -> Collective:
+def describe(run: Run[Exchange], source: str) -> Collective:
     exchange = run.found
     shape = ", ".join(map(str, exchange.arrays))
     total = exchange.bytes_received * run.count
-    return Collective(exchange.kind, total, run.count, exchange.axes, source_of(module, run.site), shape)
+    return Collective(exchange.kind, total, run.count, exchange.axes, source, shape)

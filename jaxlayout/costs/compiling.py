@@ -29,10 +29,10 @@ class Refusal(NamedTuple):
     """The optimised HLO, if it got that far."""
 
 
-def compile_or_refuse(lowered: Any) -> Any:
-    """A ``jax.stages.Compiled``, or a ``Refusal``."""
+def compile_or_refuse(lowered: Any, *, dump: bool = True) -> Any:
+    """A ``jax.stages.Compiled``, or a ``Refusal``, which has no text without ``dump``."""
     result = _attempt(lowered, None)
-    if not isinstance(result, Refusal):
+    if not (dump and isinstance(result, Refusal)):
         return result
     # A refusal comes with no program. Its collectives are usually the cause, so compile again and ask for a dump.
     with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -59,6 +60,10 @@ class Instruction:
     def operands(self) -> list[Instruction]:
         return [self.computation.instructions[name] for name in re.findall(r"%([^\s,)]+)", self.arguments)]
 
+    @cached_property
+    def elements(self) -> list[str]:
+        return _elements(self.result)
+
     def find(self, pattern: str) -> str:
         """The first group of ``pattern`` among the attributes, or ""."""
         found = re.search(pattern, self.tail)
@@ -74,6 +79,16 @@ class Computation:
     name: str
     instructions: dict[str, Instruction] = field(default_factory=dict)
     root: Instruction = field(init=False)
+
+    def add(self, instruction: Instruction) -> None:
+        # A dump writes an element of a tuple as %tuple#2, with no instruction of its own.
+        for name in re.findall(r"%([^\s,)]+#\d+)", instruction.arguments) if "#" in instruction.tail else ():
+            if name not in self.instructions:
+                whole, _, index = name.rpartition("#")
+                element = Instruction(name, "get-tuple-element", "", f"%{whole}), index={index}", self)
+                self.add(element)
+                element.result = self.instructions[whole].elements[int(index)]
+        self.instructions[instruction.name] = instruction
 
     @cached_property
     def users(self) -> dict[Instruction, list[Instruction]]:
@@ -116,6 +131,16 @@ def integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
+def _elements(shape: str) -> list[str]:
+    """The shapes in a tuple's shape."""
+    depth, cuts = 0, [0]
+    for mark in re.finditer(r"[()\[\]{},]", shape):
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if (mark[0], depth) in ((",", 1), (")", 0)):
+            cuts.append(mark.start())
+    return [shape[start + 1 : stop].strip() for start, stop in itertools.pairwise(cuts)]
+
+
 class Module:
     def __init__(self, text: str) -> None:
         header, *lines = text.lstrip().split("\n")
@@ -126,7 +151,7 @@ class Module:
         for line in lines:
             if found := _INSTRUCTION.match(line):
                 instruction = Instruction(found[2], found[4], found[3], line[found.end() :], current)
-                current.instructions[instruction.name] = instruction
+                current.add(instruction)
                 if found[1]:
                     current.root = instruction
             elif line in self.tables:

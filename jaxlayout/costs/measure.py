@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 from jaxlayout.costs import collectives, flops
 from jaxlayout.costs.hlo import Array, Module, Site
-from jaxlayout.costs.sources import brief, source_of
+from jaxlayout.costs.sources import Sources, brief
 from jaxlayout.display.leaves import LARGE
 from jaxlayout.errors import LayoutError, listing
 from jaxlayout.layout.specs import AnyMesh
@@ -37,14 +37,15 @@ class Temporary(NamedTuple):
 class Program:
     """What HLO text says. ``shardings`` are those of its arguments and results, which name the mesh's axes."""
 
-    def __init__(self, text: str, shardings: Iterable[Any] = ()) -> None:
+    def __init__(self, text: str, shardings: Iterable[Any] = (), lowered: Any = None) -> None:
         self.module = Module(text)
+        self._sources = Sources(self.module, lowered)
         meshes = [s.mesh for s in shardings if isinstance(s, NamedSharding)] + [jax.sharding.get_abstract_mesh()]
         whole = [mesh for mesh in meshes if not mesh.empty and mesh.size == self.module.devices]
         # Prefer the user's own mesh to one whose axes have been factored into "data.0" and "data.1".
         self.mesh: AnyMesh | None = min(whole, key=lambda m: any("." in str(a) for a in m.axis_names), default=None)
         self.exchanges = collectives.exchanges(self.module, self.mesh)
-        self.collectives = tuple(collectives.describe(self.module, run) for run in self.exchanges)
+        self.collectives = tuple(collectives.describe(run, self._sources.of(run.site)) for run in self.exchanges)
         self.bytes_received = sum((collective.bytes_received for collective in self.collectives), 0.0)
 
     @cached_property
@@ -91,18 +92,18 @@ class Program:
             for array in run.found:
                 sites.setdefault(array, run.site)
         largest = sorted((array for array in sites if array.nbytes >= LARGE), key=lambda array: -array.nbytes)
-        return [Temporary(array, source_of(self.module, sites[array])) for array in largest[:most]]
+        return [Temporary(array, self._sources.of(sites[array])) for array in largest[:most]]
 
     def _line(self, site: Site) -> str:
-        return brief(source_of(self.module, site))
+        return brief(self._sources.of(site))
 
 
 class Measured(Program):
     """The collectives, FLOPs and memory of a ``jax.stages.Compiled``."""
 
-    def __init__(self, compiled: Any, shardings: Iterable[Any] = ()) -> None:
+    def __init__(self, compiled: Any, shardings: Iterable[Any] = (), lowered: Any = None) -> None:
         own = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-        super().__init__(compiled.as_text() or "", [*shardings, *own])
+        super().__init__(compiled.as_text() or "", [*shardings, *own], lowered)
         stats = compiled.memory_analysis()
         if stats is None:
             raise LayoutError("This backend does not say how much memory a program needs. Compile for CPU, GPU or TPU.")

@@ -102,11 +102,11 @@ def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: 
 
     program: Program | None
     if refusal:
-        program = Program(refusal.text, step.shardings) if refusal.text else None
+        program = Program(refusal.text, step.shardings, step.lowered) if refusal.text else None
         held = sum(x.placed.held for x in inputs)
         peak, parts = max(refusal.needed + held * refusal.partial, (refusal.available or 0) + 1), None
     else:
-        program = measured = Measured(compiled, step.shardings)
+        program = measured = Measured(compiled, step.shardings, step.lowered)
         peak, parts = measured.peak_bytes, measured.memory
     mesh = program.mesh if program else next((sharding.mesh for sharding in step.shardings), None)
     count = program.module.devices if program else mesh.size if mesh else 1

@@ -1,9 +1,12 @@
 """The user's line behind a compiled instruction."""
 
+import itertools
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
 
 from jaxlayout.costs.hlo import Module, Site
 
@@ -15,16 +18,45 @@ _REACH = 64
 """How many instructions downstream are searched for a line."""
 
 
-def source_of(module: Module, site: Site) -> str:
-    """``file:line``, or "". What the compiler added has no line, and takes that of the first reader of its result."""
-    queue, seen = deque([site]), {site.instruction}
-    while queue and len(seen) < _REACH:
-        here = queue.popleft()
-        if line := _own(module, here):
-            return line
-        queue.extend(new := [reader for reader in _readers(module, here) if reader.instruction not in seen])
-        seen.update(s.instruction for s in new)
-    return ""
+class Sources:
+    """``lowered`` supplies the stacks for versions of XLA that print only the innermost frame."""
+
+    def __init__(self, module: Module, lowered: Any = None) -> None:
+        self._module, self._lowered = module, lowered
+
+    def of(self, site: Site) -> str:
+        """``file:line``, or "". What the compiler added has no line, and takes that of its first reader."""
+        queue, seen = deque([site]), {site.instruction}
+        while queue and len(seen) < _REACH:
+            here = queue.popleft()
+            if (frames := list(_frames(self._module, here))) and not frames[0].startswith(_REPORT):
+                return _users(frames) or self._callers.get(frames[0], frames[0])
+            new = [reader for reader in _readers(self._module, here) if reader.instruction not in seen]
+            queue.extend(new)
+            seen.update(reader.instruction for reader in new)
+        return ""
+
+    @cached_property
+    def _callers(self) -> dict[str, str]:
+        """For each line of a library that is reached from only one of the user's lines, that line."""
+        if self._lowered is None or self._module.tables["StackFrames"]:
+            return {}
+        stacks: dict[str, list[str]] = {}
+        callers: dict[str, set[str]] = {}
+        # MLIR defines each location by earlier ones: a line, a name round a line, or a call of one by another.
+        for name, text in re.findall(r"^(#loc\d*) = loc\((.*)\)$", self._lowered.as_text(debug_info=True), re.M):
+            line = re.match(r'"([^"]*)":(\d+)', text)
+            inner = [frame for part in re.findall(r"#loc\d*", text) for frame in stacks.get(part, ())]
+            stack = stacks[name] = [f"{line[1]}:{line[2]}"] if line else inner
+            if user := _users(stack):
+                callers.setdefault(stack[0], set()).add(user)
+        return {line: users.pop() for line, users in callers.items() if len(users) == 1}
+
+
+def _users(frames: Iterable[str]) -> str:
+    """The innermost frame outside JAX's libraries, or "". What lies above this package only asked for the report."""
+    below = itertools.takewhile(lambda line: not line.startswith(_REPORT), frames)
+    return next((line for line in below if not _is_library(line)), "")
 
 
 def _readers(module: Module, site: Site) -> list[Site]:
@@ -44,15 +76,9 @@ def _readers(module: Module, site: Site) -> list[Site]:
     return found or ([site.caller] if site.callers else [])
 
 
-def is_library(file: str) -> bool:
+def _is_library(file: str) -> bool:
     ours = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
     return ours or bool(_LIBRARIES.search(file.replace(os.sep, "/")))
-
-
-def _own(module: Module, site: Site) -> str:
-    """The innermost frame outside JAX's libraries, or failing that the innermost."""
-    frames = list(_frames(module, site))
-    return next((line for line in frames if not is_library(line)), frames[0] if frames else "")
 
 
 def _frames(module: Module, site: Site) -> Iterator[str]:
@@ -66,8 +92,6 @@ def _frames(module: Module, site: Site) -> Iterator[str]:
     while frame in frames:
         location = module.tables["FileLocations"][_field(frames[frame], "file_location_id")]
         file = _unescaped(module.tables["FileNames"][_field(location, "file_name_id")][1:-1])
-        if file.startswith(_REPORT):  # what lies above only asked for the report
-            return
         yield f"{file}:{_field(location, 'line')}"
         frame = min(_field(frames[frame], "parent_frame_id") - shift, frame - 1)
 

@@ -46,11 +46,11 @@ def picture(
         (inner[down[-1]] if down else 1, inner[across[0]] if across else 1),
     )
     replicas = device_count(layout) // math.prod(counts)
-    legend = f"{counted(math.prod(counts), 'block')} of {layout.slice_shape}, "
-    legend += f"each replicated on the {replicas} devices listed." if replicas > 1 else "each on the one device listed."
+    legend = f"{counted(math.prod(counts), 'block')} of {layout.slice_shape}, {'each ' * (math.prod(counts) > 1)}"
+    legend += f"replicated on the {replicas} devices listed." if replicas > 1 else "on the one device listed."
     if len(shape) > 2:
         legend += f" Down: dimension {', '.join(map(str, down))}. Across: dimension {across[0]}."
-    if math.prod(inner) > 1:
+    if math.prod(inner) == math.prod(grid.nest) > 1:
         what = "opt-shards of one block of the parameter" if within else "parts of one block that is split again"
         legend += f" Cells of one colour are the {math.prod(inner)} {what}."
     return [grid, Note(legend, "quiet")]
@@ -79,7 +79,7 @@ def numbers(values: Sequence[int]) -> str:
     """Device numbers, as briefly as they can be read.
 
     >>> numbers([0, 1, 2, 3]), numbers([1, 3, 5]), numbers(range(0, 256, 16)), numbers([0, 1, 2, 8, 9, 10])
-    ('0–3', '1,3,5', '0,16,…,240', '0–2,8–10')
+    ('0–3', '1,3,5', '0,16…240', '0–2,8–10')
     """
     runs: list[list[int]] = []
     for value in sorted(values):
@@ -91,4 +91,4 @@ def numbers(values: Sequence[int]) -> str:
     if len(runs) <= 4:
         return ",".join(texts)
     regular = len({(b[0] - a[0], len(a), len(b)) for a, b in itertools.pairwise(runs)}) == 1
-    return f"{texts[0]},{texts[1]}," + (f"…,{texts[-1]}" if regular else f"+{sum(map(len, runs[2:]))} more")
+    return f"{texts[0]},{texts[1]}" + (f"…{texts[-1]}" if regular else f" +{sum(map(len, runs[2:]))} more")

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxlayout.display.blocks import pieces
-from jaxlayout.display.parts import Bar, Cell, Table, Toned, counted, size
+from jaxlayout.display.parts import Bar, Cell, Table, Tone, Toned, counted, size
 from jaxlayout.errors import LayoutError
 from jaxlayout.layout import specs
 from jaxlayout.layout.model import TensorLayout, device_count
@@ -33,6 +33,15 @@ class Placed:
     @property
     def replicas(self) -> int:
         return device_count(self.layout) // math.prod(pieces(self.layout))
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether each of several devices holds all of it."""
+        return self.replicas == device_count(self.layout) > 1
+
+    @property
+    def is_wasteful(self) -> bool:
+        return self.dtype is not None and self.held >= LARGE and self.is_replicated
 
     @property
     def held(self) -> int:
@@ -151,7 +160,7 @@ def table(groups: dict[str, list[Placed]], shards: dict[Path, int], **options: A
     rows: list[list[Cell]] = []
     for name, group in groups.items():
         leaf = group[0]
-        wasteful = in_bytes and leaf.held >= LARGE and leaf.replicas == device_count(leaf.layout) > 1
+        tone: Tone = "warning" if leaf.is_wasteful else "plain"
         parts = shards.get(leaf.path)
         rows.append(
             [
@@ -159,9 +168,9 @@ def table(groups: dict[str, list[Placed]], shards: dict[Path, int], **options: A
                 Toned(leaf.kind, "quiet") if leaf.kind else "",
                 leaf.split,
                 Toned(f"1/{parts}", "good") if parts else "",
-                Toned(str(leaf.replicas), "warning" if wasteful else "plain"),
+                Toned(str(leaf.replicas), tone),
                 "" if not sized else size(amount(group)) if in_bytes else counted(amount(group), "element"),
-                Bar(amount(group), largest, "warning" if wasteful else "plain") if sized else "",
+                Bar(amount(group), largest, tone) if sized else "",
             ]
         )
     columns = ["leaf", "shape", "split", ">opt-shard", ">replicas", ">per device", ""]

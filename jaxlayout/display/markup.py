@@ -43,7 +43,8 @@ border:solid transparent;border-width:1px 0 0 1px;background:hsl(var(--hue) 70% 
 def render(title: str, subtitle: str, parts: Sequence[Part]) -> str:
     heading = f'<div class="title">{_text(title)} <span>{_text(subtitle)}</span></div>' if title else ""
     body = "".join(_note(p) if isinstance(p, Note) else _table(p) if isinstance(p, Table) else _grid(p) for p in parts)
-    return f'<div class="jaxlayout"><style>{_STYLE}</style>{heading}{body}</div>'
+    # The other classes keep a notebook from reading the text between two dollar signs as mathematics.
+    return f'<div class="jaxlayout tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>{heading}{body}</div>'
 
 
 def _text(text: object) -> str:
@@ -68,7 +69,7 @@ def _table(table: Table) -> str:
     rows = "".join(f"<tr>{''.join(map(_cell, row, right))}</tr>" for row in table.rows)
     long = " long" if len(table.rows) > (table.limit or len(table.rows)) or table.folded else ""
     drawn = (
-        f'<div class="scroll{long} tex2jax_ignore mathjax_ignore"><table class="rows">'
+        f'<div class="scroll{long}"><table class="rows">'
         f"{f'<thead><tr>{head}</tr></thead>' if any(names) else ''}<tbody>{rows}</tbody></table></div>"
     )
     if table.folded:
@@ -87,9 +88,9 @@ def _cell(cell: Cell, right: bool) -> str:
 
 def _grid(grid: Grid) -> str:
     longest = max(len(label) for row in (grid.columns, *grid.cells) for label in row)
-    width = max(360 // len(grid.columns) if len(grid.rows) <= 16 else 0, 7 * longest + 14)
+    width = max(360 // len(grid.columns) if len(grid.rows) <= 16 else 0, 7 * longest + 10)
     height = min(max(176 // len(grid.rows), 22), 64)
-    gap = 3 if grid.nest == (1, 1) and len(grid.rows) * len(grid.columns) <= 32 else 1 if grid.nest == (1, 1) else 6
+    gap = 1 if grid.is_dense else 3 if grid.nest == (1, 1) else 6
     panels = []
     for rows, columns in grid.panels(next(n for n in (16, 8, 4, 2, 1) if n * width <= 900 or n == 1)):
         lines = ["<th></th>" + "".join(f"<th>{_text(grid.columns[c])}</th>" for c in columns)]

@@ -2,7 +2,8 @@
 
 The protocol: a class inherits ``Drawable`` and defines ``_page``, which describes it in the plain parts of
 ``parts.py``. It then has ``str``, rich rendering and ``_repr_html_``, and ``show`` draws it, or a list of such,
-without importing it. ``blocks.picture(layout, title)`` gives the parts that draw a layout.
+without importing it. ``blocks.picture(layout, title)`` gives the parts that draw a layout. ``show`` also draws
+anything with a ``kind`` and a ``message``, since findings are made where this package cannot be imported.
 
 >>> class Trip(Drawable):
 ...     def _page(self):

@@ -61,15 +61,23 @@ class Grid:
     nest: tuple[int, int] = (1, 1)
     """How many rows and columns of cells lie within one outer block, and share its colour."""
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether there are too many outer blocks for each to have a colour of its own."""
+        return self.nest == (1, 1) and len(self.rows) * len(self.columns) > 32
+
     def hue(self, row: int, column: int) -> int:
-        """Degrees on the colour wheel, far from those of the neighbouring blocks."""
+        """Degrees on the colour wheel: far from those of the neighbours, or a smooth sweep over many blocks."""
+        if self.is_dense:
+            return 190 + 160 * (row + column) // (len(self.rows) + len(self.columns))
         across = -(-len(self.columns) // self.nest[1])
         down, right = row // self.nest[0], column // self.nest[1]
         return (210 + 137 * (down * (across if across < 3 else 4) + right)) % 360
 
-    def panels(self, width: int, height: int = 16) -> list[tuple[range, range]]:
+    def panels(self, width: int) -> list[tuple[range, range]]:
         """The rows and columns of each piece, when a long grid is folded to fit."""
         rows, columns = range(len(self.rows)), range(len(self.columns))
+        height = 16 if len(columns) <= 2 else 64
         return [(rows[r : r + height], columns[c : c + width]) for r in rows[::height] for c in columns[::width]]
 
 

@@ -56,8 +56,11 @@ def show(x: Any, *, within: Any = None) -> Page:
 def _page(x: Any, within: Any) -> Page:
     if isinstance(x, Drawable):
         return x._page()
-    if isinstance(x, list | tuple) and x and all(isinstance(item, Drawable) for item in x):
-        return Page("", [part for item in x for part in _titled(item._page())])
+    items = x if isinstance(x, list | tuple) else [x]
+    if items and all(isinstance(item, Drawable) for item in items):
+        return Page("", [part for item in items for part in _titled(item._page())])
+    if items and all(isinstance(getattr(item, name, None), str) for item in items for name in ("kind", "message")):
+        return Page("", [Note(item.message, "warning", item.kind.capitalize()) for item in items])
     found, parameters = leaves.placed_leaves(x), leaves.placed_leaves(within)
     if len(found) == 1 and not found[0].path:
         return _single(found[0], parameters)
@@ -93,12 +96,12 @@ def _single(leaf: Placed, parameters: Sequence[Placed]) -> Page:
 def _tree(found: Sequence[Placed], parameters: Sequence[Placed]) -> Page:
     shards = leaves.opt_shards(found, parameters)
     each = {name_of(leaf.path): [leaf] for leaf in found}
-    if len(each) == len(found) <= _ROWS:
-        parts = [leaves.table(each, shards)]
-    else:
-        parts = [leaves.table(leaves.alike(found), shards, limit=_ROWS)]
-        if len(parts[0].rows) < len(each):
-            parts.append(leaves.table(each, shards, title="Every leaf", folded=True))
+    groups = each if len(each) == len(found) <= _ROWS else leaves.alike(found)
+    parts: list[Part] = [leaves.table(groups, shards, limit=_ROWS)]
+    if any(leaf.is_wasteful for leaf in found):
+        parts.append(Note("Orange marks large leaves that every device holds whole.", "quiet"))
+    if len(groups) < len(each):
+        parts.append(leaves.table(each, shards, title="Every leaf", folded=True))
     subtitle = counted(max(device_count(leaf.layout) for leaf in found), "device") + _meshes(found)
     if all(leaf.dtype is not None for leaf in found):
         whole = sum(leaf.held * device_count(leaf.layout) // leaf.replicas for leaf in found)

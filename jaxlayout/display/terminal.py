@@ -72,8 +72,8 @@ class _Grid:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         grid = self.grid
         margin = max(map(len, grid.rows)) + 1
-        width = max(len(label) for row in (grid.columns, *grid.cells) for label in row)
-        width += 2 if len(grid.columns) <= 8 else 0
+        width = max(len(label) for row in grid.cells for label in row)
+        width = max(width + 2, *map(len, grid.columns)) if len(grid.columns) <= 8 else max(width, 3)
         room = max((options.max_width - margin - 1) // (width + 1), 1)
         panels = grid.panels(min(16, 1 << room.bit_length() - 1))
         yield Columns([self._panel(rows, columns, margin, width) for rows, columns in panels], padding=(0, 2))
@@ -86,13 +86,15 @@ class _Grid:
             middle = "".join(("─" if within else joint) + "─" * width for within in inner)
             return Text(" " * margin + left + "─" * width + middle + right, "dim")
 
-        lines = [Text(" " * margin + "".join(f" {grid.columns[c]:<{width}}" for c in columns), "dim"), rule(*"┌┬┐")]
+        every = max(map(len, grid.columns)) // (width + 1) + 1  # narrow columns share their labels
+        labels = "".join(grid.columns[c].ljust(every * (width + 1)) for c in columns[::every])
+        lines = [Text(" " * (margin + 1) + labels.rstrip(), "dim"), rule(*"┌┬┐")]
         for r in rows:
             if r != rows[0] and r % grid.nest[0] == 0 and (len(rows) <= 8 or grid.nest[0] > 1):
                 lines.append(rule(*"├┼┤"))
             line = Text.assemble((f"{grid.rows[r]:>{margin - 1}} ", "dim"))
             for c, within in zip(columns, [False, *inner], strict=True):
-                shade = 0.80 - 0.07 * ((r % grid.nest[0] + c % grid.nest[1]) % 2)
+                shade = 0.80 - 0.07 * ((r if grid.is_dense else r % grid.nest[0] + c % grid.nest[1]) % 2)
                 colour = ",".join(str(round(255 * x)) for x in colorsys.hls_to_rgb(grid.hue(r, c) / 360, shade, 0.65))
                 line.append("┊" if within else "│", "dim")
                 line.append(grid.cells[r][c].center(width), f"#000000 on rgb({colour})")
