@@ -33,11 +33,11 @@ class Advice:
 
 
 def advise(step: Step, inputs: Sequence[Input], program: Program | None) -> tuple[Advice, ...]:
-    shapes = {result.shape for result in step.results}
+    shapes = {result.shape for result in step.graph.outputs}
     # Parameters and state are the arguments that come back, updated or as gradients.
     state = [x.placed for x in inputs if x.placed.layout.tensor_shape in shapes]
     traffic = (*_loop_reductions(program, state), *_gathers(program, step, inputs, state)) if program else ()
-    return (*traffic, *_replicated(inputs), *_undonated(inputs, step.results))
+    return (*traffic, *_replicated(inputs), *_undonated(inputs, step.graph.outputs))
 
 
 def _names(leaves: Sequence[Placed]) -> str:
@@ -105,8 +105,8 @@ def _undonated(inputs: Sequence[Input], results: Sequence[Any]) -> Iterator[Advi
     if held >= specs.MIN_BYTES:
         yield Advice(
             "undonated",
-            f"{listing(names)}: {size(held)} is held twice on each device, because it is not donated. "
-            f"If the results replace {'them' if len(names) > 1 else 'it'}, use jax.jit(..., donate_argnames={names}).",
+            f"{listing(names)}: {size(held)} is held twice on each device. "
+            f"If the results replace {'them' if len(names) > 1 else 'it'}, donate with jax.jit(..., donate_argnames={names}).",
         )
 
 
@@ -198,7 +198,7 @@ def _gathers(program: Program, step: Step, inputs: Sequence[Input], state: Seque
 
 def _written_shapes(step: Step) -> dict[tuple[int, ...], set[str]]:
     """The whole shapes in the user's program, with the lines that make or read them; "" for the step's results."""
-    found: dict[tuple[int, ...], set[str]] = {tuple(_sides(result.shape)): {""} for result in step.results}
+    found: dict[tuple[int, ...], set[str]] = {tuple(_sides(result.shape)): {""} for result in step.graph.outputs}
     for op, enclosing in walk(step.graph):
         large = [value for value in (*op.inputs, *op.outputs) if value.nbytes >= LARGE]
         if large and all(outer.name != "shard_map" for outer in enclosing):

@@ -35,7 +35,7 @@ class Temporary(NamedTuple):
 
 
 class Program:
-    """What HLO text says. ``shardings`` are those of its arguments and results, which name the mesh's axes."""
+    """What HLO text says. ``shardings`` are those that the program was written with, which name the mesh's axes."""
 
     def __init__(self, text: str, shardings: Iterable[Any] = (), lowered: Any = None) -> None:
         self.module = Module(text)
@@ -74,7 +74,7 @@ class Program:
         }
         found = [f"{doubt}: {listing(sorted(set(lines)))}." for doubt, lines in doubts.items() if lines]
         if self.exchanges and self.mesh is None:
-            found.append("No argument or result has a NamedSharding, so collectives have no axes.")
+            found.append("The step mentions no mesh, so collectives have no axes.")
         return found
 
     def temporaries(self, most: int) -> list[Temporary]:
@@ -102,7 +102,7 @@ class Measured(Program):
     """The collectives, FLOPs and memory of a ``jax.stages.Compiled``."""
 
     def __init__(self, compiled: Any, shardings: Iterable[Any] = (), lowered: Any = None) -> None:
-        own = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+        own = jax.tree.leaves(compiled.input_shardings)
         super().__init__(compiled.as_text() or "", [*shardings, *own], lowered)
         stats = compiled.memory_analysis()
         if stats is None:

@@ -124,7 +124,7 @@ def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: 
         collectives=program.collectives if program else (),
         advice=advise(step, inputs, program),
         findings=tuple(check(step.call, *step.args)),
-        uncounted=(*_gaps(refusal, named, device), *(program.uncounted if program else ())),
+        uncounted=(*_gaps(step, refusal, named, device), *(program.uncounted if program else ())),
         _details=sheet.Details(
             step.name, target, parts, [x.placed for x in inputs], program.temporaries(3) if program else ()
         ),
@@ -133,7 +133,7 @@ def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: 
 
 def _device(step: Step, compiled: Any | None) -> Any:
     """One of the devices compiled for; this process's own, if it has any of them."""
-    chosen = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings)) if compiled else []
+    chosen = jax.tree.leaves(compiled.input_shardings) if compiled else []
     given = [getattr(leaf.value, "sharding", None) for leaf in step.leaves]
     real = (s for s in (*chosen, *step.shardings, *given) if s and isinstance(getattr(s, "mesh", None), Mesh | None))
     sharding = next(real, None)
@@ -164,8 +164,10 @@ def _arguments(inputs: Sequence[Input]) -> tuple[Argument, ...]:
     return tuple(found)
 
 
-def _gaps(refusal: Refusal | None, named: chips.Chip | None, device: Any) -> list[str]:
+def _gaps(step: Step, refusal: Refusal | None, named: chips.Chip | None, device: Any) -> list[str]:
     found = []
+    if step.hides_a_jit:
+        found.append(f"{step.name} is not a plain jax.jit, so any donations of its own are not seen.")
     if refusal and refusal.partial:
         found.append("The compiler stopped at one array that is too large, so the peak is a lower bound.")
     if refusal and not refusal.text:

@@ -13,6 +13,7 @@ from jaxlayout.errors import LayoutError
 from jaxlayout.graph.calls import named_arrays, require_callable, trace_call
 from jaxlayout.graph.jaxpr import Graph
 from jaxlayout.graph.stated import statements
+from jaxlayout.layout.specs import checked_dims
 from jaxlayout.layout.trees import Leaf, is_array, known_sharding
 
 _JITTED = type(jax.jit(abs))
@@ -42,8 +43,8 @@ class Step:
             fn, args, keywords = fn.func, (*fn.args, *args), fn.keywords | keywords
         self.name, self.args = getattr(fn, "__name__", type(fn).__name__), tuple(args)
         self.leaves = _by_argument(named_arrays(fn, args), args)
-        for leaf in self.leaves:
-            _check(leaf)
+        _check(self.leaves)
+        self.hides_a_jit = hasattr(fn, "lower") and not isinstance(fn, _JITTED)
         if isinstance(fn, _JITTED):
             self.lowered = fn.lower(*args, **keywords)  # type: ignore[attr-defined]
             self.call = functools.wraps(fn)(lambda *xs: fn(*xs, **keywords))
@@ -51,7 +52,6 @@ class Step:
             jitted = _over_arrays(fn, args, keywords)
             self.lowered = jitted.lower(*_arrays(args))
             self.call = functools.wraps(fn, updated=())(lambda *xs: jitted(*_arrays(xs)))
-        self.results = jax.tree.leaves(self.lowered.out_info)
 
     @cached_property
     def graph(self) -> Graph:
@@ -99,16 +99,19 @@ def _by_argument(leaves: list[Leaf], args: Sequence[Any]) -> list[Leaf]:
     return [x._replace(path=("/".join(x.path[:cut]), *x.path[cut:])) for x, cut in zip(leaves, cuts, strict=True)]
 
 
-def _check(leaf: Leaf) -> None:
-    if isinstance(leaf.value, jax.core.Tracer):
-        raise LayoutError(f"{leaf.name} is being traced. Call report outside jit, on arrays or ShapeDtypeStructs.")
-    if sharding := known_sharding(leaf.value):
-        place(leaf.path, leaf.value, sharding)
-        if not isinstance(sharding.mesh, Mesh):
-            raise LayoutError(
-                f"{leaf.name} lies on an AbstractMesh, which has no devices to compile for. "
-                'Use make_mesh(axes), or make_mesh(axes, topology="v5e:4x4") for a TPU that is not here.'
-            )
+def _check(leaves: Sequence[Leaf]) -> None:
+    meshes = {}
+    for leaf in leaves:
+        if isinstance(leaf.value, jax.core.Tracer):
+            raise LayoutError(f"{leaf.name} is being traced. Call report outside jit, on arrays or ShapeDtypeStructs.")
+        if sharding := known_sharding(leaf.value):
+            checked_dims(leaf.name, sharding.spec, leaf.value.shape, sharding.mesh)
+            meshes[leaf.name] = sharding.mesh
+    if meshes and jax.sharding.get_abstract_mesh().empty and not any(isinstance(m, Mesh) for m in meshes.values()):
+        raise LayoutError(
+            f"{next(iter(meshes))} lies on an AbstractMesh, which has no devices to compile for. "
+            'Use make_mesh(axes), or make_mesh(axes, topology="v5e:4x4") for a TPU that is not here.'
+        )
 
 
 def _arrays(tree: Any) -> list[Any]:
@@ -121,6 +124,10 @@ def _over_arrays(fn: Callable[..., Any], args: Sequence[Any], keywords: dict[str
 
     def step(*arrays: Any) -> list[Any]:
         rest = iter(arrays)
-        return _arrays(fn(*structure.unflatten([next(rest) if _arrays(x) else x for x in leaves]), **keywords))
+        traced = structure.unflatten([next(rest) if _arrays(x) else x for x in leaves])
+        results = _arrays(fn(*traced, **keywords))
+        # An nnx step updates its arguments in place. Were those not results, the update would be dropped as dead.
+        known = set(map(id, (*arrays, *results)))
+        return results + [x for x in _arrays(traced) if id(x) not in known]
 
     return jax.jit(step)

@@ -34,7 +34,7 @@ _STYLE = """
 & table.grid{border-collapse:separate;border-spacing:0}
 & .grid th{font-size:11px;font-weight:400;opacity:.75;padding:0 6px 0 2px;white-space:nowrap}
 & .grid tr th:first-child{text-align:right}
-& .grid td{text-align:center;white-space:nowrap;padding:0 5px;width:var(--w);height:var(--h);box-sizing:border-box;
+& .grid td{text-align:center;white-space:nowrap;padding:0 5px;width:var(--w);height:var(--h);box-sizing:content-box;
 border:solid transparent;border-width:1px 0 0 1px;background:hsl(var(--hue) 70% 55%/.36) padding-box}
 & .grid td.top{border-top-width:var(--gap)}& .grid td.left{border-left-width:var(--gap)}
 """.replace("&", "div.jaxlayout.jaxlayout").replace("\n", "")
@@ -88,11 +88,11 @@ def _cell(cell: Cell, right: bool) -> str:
 
 def _grid(grid: Grid) -> str:
     longest = max(len(label) for row in (grid.columns, *grid.cells) for label in row)
-    width = max(360 // len(grid.columns) if len(grid.rows) <= 16 else 0, 7 * longest + 10)
-    height = min(max(176 // len(grid.rows), 22), 64)
+    width = max(340 // len(grid.columns) if len(grid.rows) <= 16 else 0, 7 * longest)
+    height = max(120 // len(grid.rows), 20) if grid.rows[0] else 40
     gap = 1 if grid.is_dense else 3 if grid.nest == (1, 1) else 6
     panels = []
-    for rows, columns in grid.panels(next(n for n in (16, 8, 4, 2, 1) if n * width <= 900 or n == 1)):
+    for rows, columns in grid.panels(next(n for n in (16, 8, 4, 2, 1) if n * (width + 11) <= 900 or n == 1)):
         lines = ["<th></th>" + "".join(f"<th>{_text(grid.columns[c])}</th>" for c in columns)]
         for r in rows:
             cells = (

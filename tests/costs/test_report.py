@@ -173,6 +173,27 @@ def test_a_plain_function_may_take_and_return_other_things_than_arrays():
     assert jl.report(lambda: jnp.ones(4)).peak_bytes >= 16
 
 
+def test_an_update_in_place_is_not_dropped():
+    def step(state, x):
+        state["total"] += x.sum(0)
+
+    costs = jl.report(step, {"total": jnp.zeros(64)}, shaped(mesh_of(data=8), (8, 64), "data"))
+    assert (costs.bytes_received, costs.findings) == (2 * 256 * 7 / 8, ())
+
+
+def test_shapes_on_an_abstract_mesh_take_their_devices_from_the_context():
+    with jax.set_mesh(mesh_of(explicit=True, data=8)):
+        x = jax.eval_shape(lambda: jnp.ones((8, 64), out_sharding=P("data")))
+        assert jl.report(lambda x: x.sum(0), x).bytes_received == 2 * 256 * 7 / 8
+
+
+def test_the_mesh_may_be_known_only_from_the_results(mesh):
+    init = jax.jit(lambda: jnp.ones((1024, 256)), out_shardings=NamedSharding(mesh, P("data")))
+    costs = jl.report(init)
+    assert costs.peak_bytes == pytest.approx(256 * 256 * 4, rel=0.01)
+    assert f"8 × {mesh.devices.flat[0].device_kind} (data=4 × model=2)" in str(costs)
+
+
 def test_fitting_is_judged_against_a_chip_or_a_number():
     x = jax.ShapeDtypeStruct((5, GIB // 2), jnp.float32)
     assert jl.report(jnp.sin, x).fits is None
