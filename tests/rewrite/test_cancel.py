@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import mesh_of
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.flatten_util import ravel_pytree
@@ -146,7 +146,7 @@ def sizes(quick, slow):
 
 @sizes(8, 150)
 def test_mirrored_programs_lose_their_conversions_and_keep_values_and_gradients(examples):
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])
     @given(programs(spoil=False))
     def run(program):
         f, args = program
@@ -160,7 +160,7 @@ def test_mirrored_programs_lose_their_conversions_and_keep_values_and_gradients(
 
 @sizes(10, 200)
 def test_programs_with_faults_keep_values_and_gradients(examples):
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])
     @given(programs(spoil=True))
     def run(program):
         assert_same(program[0], *program[1])
@@ -170,7 +170,7 @@ def test_programs_with_faults_keep_values_and_gradients(examples):
 
 @sizes(30, 600)
 def test_composed_formats_agree_with_numbered_elements(examples):
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])
     @given(SHAPES.flatmap(lambda s: st.tuples(st.just(s), chains(s, 5, kinds=("transpose", "reshape", "rev")))))
     def run(case):
         shape, (there, back, _) = case
