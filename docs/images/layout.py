@@ -26,13 +26,13 @@ pictures = {
     'jl.show({"params": params, "mu": mu})': jl.show({"params": params, "mu": mu}),
 }
 STYLE = """
-body{margin:18px;color:#1f2328;background:#fff;display:grid;grid-template-columns:1fr 1fr;gap:18px 24px}
+body{margin:18px 18px 0;color:#1f2328;background:#fff;display:grid;grid-template-columns:1fr 1fr;gap:18px 24px}
 section:last-child{grid-column:span 2}
 pre{margin:0 0 8px;padding:6px 10px;border-radius:6px;background:#f3f4f6;font-size:13px}
 """
 FLAGS = (
     "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --hide-scrollbars --force-device-scale-factor=1.5 --window-size=1180,590"
+    "--disable-component-update --disable-sync --hide-scrollbars --force-device-scale-factor=1.5 --window-size=1180,530"
 )
 
 with tempfile.TemporaryDirectory() as folder:

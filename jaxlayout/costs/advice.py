@@ -96,7 +96,7 @@ def _undonated(inputs: Sequence[Input], results: Sequence[Any]) -> Iterator[Advi
         return Counter((x.placed.layout.tensor_shape, x.placed.dtype) for x in members)
 
     free = Counter((result.shape, result.dtype) for result in results) - types([x for x in inputs if x.donated])
-    names, held = [], 0
+    names, held = list[str](), 0
     for name in dict.fromkeys(x.argument for x in inputs):
         kept = [x for x in inputs if x.argument == name and not x.donated]
         if kept and types(kept) <= free:
@@ -106,7 +106,8 @@ def _undonated(inputs: Sequence[Input], results: Sequence[Any]) -> Iterator[Advi
         yield Advice(
             "undonated",
             f"{listing(names)}: {size(held)} is held twice on each device. "
-            f"If the results replace {'them' if len(names) > 1 else 'it'}, donate with jax.jit(..., donate_argnames={names}).",
+            f"If the results replace {'them' if len(names) > 1 else 'it'}, "
+            f"donate with jax.jit(..., donate_argnames={names}).",
         )
 
 

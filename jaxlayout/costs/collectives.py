@@ -1,5 +1,6 @@
 """The collectives of a compiled program, and the bytes that each brings to one device."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -114,6 +115,6 @@ def _scattered(reduced: list[Array], kept: list[Array], group_size: int) -> list
 
 def describe(run: Run[Exchange], source: str) -> Collective:
     exchange = run.found
-    shape = ", ".join(map(str, exchange.arrays))
+    shape = ", ".join(f"{n} × {array}" if n > 1 else str(array) for array, n in Counter(exchange.arrays).items())
     total = exchange.bytes_received * run.count
     return Collective(exchange.kind, total, run.count, exchange.axes, source, shape)

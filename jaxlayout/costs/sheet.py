@@ -40,7 +40,13 @@ class Details(NamedTuple):
 
 
 def page(report: Report, details: Details) -> Page:
-    parts: list[Part] = [_verdict(report), _memory(report, details)]
+    parts: list[Part] = [_verdict(report)]
+    parts += [Note(advice.message, "warning", _LABELS[advice.kind]) for advice in report.advice]
+    findings = sorted(report.findings, key=lambda finding: -finding.nbytes)
+    parts += [Note(finding.message, "warning", _LABELS[finding.kind]) for finding in findings[:_FINDINGS]]
+    if rest := [finding.path for finding in findings[_FINDINGS:]]:
+        parts.append(Note(f"{listing(rest)}. See the report's findings.", "warning", "Also unused or in conflict"))
+    parts.append(_memory(report, details))
     if details.leaves:
         shards = leaves.opt_shards(details.leaves, details.leaves)
         parts.append(leaves.table(leaves.alike(details.leaves), shards, title="Largest leaves", limit=6))
@@ -51,11 +57,6 @@ def page(report: Report, details: Details) -> Page:
         parts.append(_collectives(report.collectives))
     elif details.memory:
         parts.append(Note("No collectives: nothing moves between devices.", "quiet"))
-    parts += [Note(advice.message, "warning", _LABELS[advice.kind]) for advice in report.advice]
-    findings = sorted(report.findings, key=lambda finding: -finding.nbytes)
-    parts += [Note(finding.message, "warning", _LABELS[finding.kind]) for finding in findings[:_FINDINGS]]
-    if rest := [finding.path for finding in findings[_FINDINGS:]]:
-        parts.append(Note(f"{listing(rest)}. See the report's findings.", "warning", "Also unused or in conflict"))
     parts += [Note(text, "quiet", "Not counted") for text in report.uncounted]
     return Page(details.name, parts, f"compiled for {details.target}, not run")
 
@@ -67,7 +68,7 @@ def _verdict(report: Report) -> Note:
         return Note(f"Each device needs {size(peak)}.{work}", "bad" if report.fits is False else "plain", "Peak")
     room = f"Each device needs {size(peak)} of {f'the {report.chip}' if report.chip else 'the limit'}'s {size(limit)}"
     if report.fits:
-        return Note(f"{room} ({peak / limit:.0%}).{work}", "good", "Fits")
+        return Note(f"{room} ({peak / limit:.1%}).{work}", "good", "Fits")
     return Note(f"{room}, which is {size(peak - limit)} over ({peak / limit:.2f}×).{work}", "bad", "Does not fit")
 
 
@@ -89,7 +90,10 @@ def _memory(report: Report, details: Details) -> Table:
     full = max(peak, *(row[2] for row in rows))
     cells: list[list[Cell]] = [[name, Toned(note, "quiet"), size(n), Bar(max(n, 0), full)] for name, note, n in rows]
     tone: Tone = "plain" if report.fits is None else "good" if report.fits else "bad"
-    return Table(["", "", ">", ""], [*cells, ["peak", "", size(peak), Bar(peak, full, tone)]], "Memory per device")
+    cells.append(["peak", "", size(peak), Bar(peak, full, tone)])
+    if report.memory and not report.fits:
+        cells.append(["available", "", size(report.memory), Bar(report.memory, full, "quiet")])
+    return Table(["", "", ">", ""], cells, "Memory per device")
 
 
 def _collectives(collectives: Sequence[Collective]) -> Table:

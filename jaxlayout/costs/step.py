@@ -40,7 +40,8 @@ class Step:
             raise LayoutError("fn is compiled already. Pass the function or its jax.jit, and its arguments.")
         keywords: dict[str, Any] = {}
         while isinstance(fn, functools.partial):  # which would hide a jit's donations and shardings
-            fn, args, keywords = fn.func, (*fn.args, *args), fn.keywords | keywords
+            args, keywords = (*fn.args, *args), fn.keywords | keywords
+            fn = fn.func
         self.name, self.args = getattr(fn, "__name__", type(fn).__name__), tuple(args)
         self.leaves = _by_argument(named_arrays(fn, args), args)
         _check(self.leaves)
@@ -77,9 +78,10 @@ class Step:
     def inputs(self, compiled: Any | None) -> list[Input]:
         """The arrays among the arguments, placed as ``compiled`` takes them, or without it as they were given."""
         infos = jax.tree.leaves(self.lowered.args_info)
-        chosen = [True] * len(infos)
+        chosen: list[Any] = [True] * len(infos)
         if compiled is not None:
-            chosen = jax.tree.structure(self.lowered.args_info).flatten_up_to(compiled.input_shardings)
+            structure: Any = jax.tree.structure(self.lowered.args_info)
+            chosen = structure.flatten_up_to(compiled.input_shardings)
         numbers = {index: number for number, index in enumerate(i for i, s in enumerate(chosen) if s is not None)}
         found, slots = [], iter(enumerate(infos))
         for leaf, own in zip(self.leaves, self._own, strict=True):
@@ -124,7 +126,7 @@ def _over_arrays(fn: Callable[..., Any], args: Sequence[Any], keywords: dict[str
 
     def step(*arrays: Any) -> list[Any]:
         rest = iter(arrays)
-        traced = structure.unflatten([next(rest) if _arrays(x) else x for x in leaves])
+        traced = jax.tree.unflatten(structure, [next(rest) if _arrays(x) else x for x in leaves])
         results = _arrays(fn(*traced, **keywords))
         # An nnx step updates its arguments in place. Were those not results, the update would be dropped as dead.
         known = set(map(id, (*arrays, *results)))

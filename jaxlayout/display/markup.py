@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from jaxlayout.display.parts import Bar, Cell, Grid, Note, Part, Table, Toned, printable
 
+_UNFOLDED = 20
+
 # The class is repeated to outrank the rules that Jupyter has for every table.
 _STYLE = """
 &{font:13px/1.45 system-ui,-apple-system,"Segoe UI",Roboto,sans-serif;max-width:1040px;--tone:#4a8fe7}
@@ -16,7 +18,7 @@ _STYLE = """
 & .title span{font-size:13px;font-weight:400;opacity:.75;margin-left:.7em}
 & .head{font-weight:600;margin:14px 0 0}& summary{cursor:pointer;display:list-item}
 & .scroll{overflow:auto;margin-top:6px;width:fit-content;max-width:100%}
-& .long{max-height:440px;border-bottom:1px solid #8886}
+& .long{border-bottom:1px solid #8886}
 & table{border-collapse:collapse;border:0;margin:0;font:inherit;color:inherit;table-layout:auto;width:auto}
 & table tr,& table tr:hover{background:none;border:0}
 & table td,& table th{border:0;text-align:left;vertical-align:middle;font-variant-numeric:tabular-nums;max-width:none}
@@ -28,8 +30,9 @@ _STYLE = """
 & .bar div{height:100%;border-radius:2px;background:var(--tone)}
 & .ink,& .note b{color:color-mix(in srgb,var(--tone) 72%,currentColor)}
 & .ink.quiet{color:inherit;opacity:.7}& .ink.plain{color:inherit}
-& .note{margin:8px 0 0;max-width:900px;white-space:pre-line;overflow-wrap:anywhere}
+& .note{margin:8px 0 0;max-width:900px;white-space:pre-wrap;overflow-wrap:anywhere}
 & .note.labelled{padding:5px 10px;border-left:3px solid var(--tone);background:#8881}
+& .note.code{padding:6px 10px;background:#8881;font:12px/1.5 ui-monospace,Menlo,Consolas,monospace}
 & .panels{display:flex;flex-wrap:wrap;gap:6px 14px;margin-top:6px;align-items:flex-start;overflow-x:auto}
 & table.grid{border-collapse:separate;border-spacing:0}
 & .grid th{font-size:11px;font-weight:400;opacity:.75;padding:0 6px 0 2px;white-space:nowrap}
@@ -57,6 +60,8 @@ def _head(title: str) -> str:
 
 
 def _note(note: Note) -> str:
+    if note.code:
+        return f'<div class="note code">{_text(note.text)}</div>'
     if note.label:
         return f'<div class="note labelled {note.tone}"><b>{_text(note.label)}</b> &nbsp;{_text(note.text)}</div>'
     return f'<div class="note ink {note.tone}">{_text(note.text)}</div>'
@@ -67,11 +72,15 @@ def _table(table: Table) -> str:
     names = [name.removeprefix(">") for name in table.columns]
     head = "".join(f'<th class="{"right" * r}">{_text(name)}</th>' for name, r in zip(names, right, strict=True))
     rows = "".join(f"<tr>{''.join(map(_cell, row, right))}</tr>" for row in table.rows)
-    long = " long" if len(table.rows) > (table.limit or len(table.rows)) or table.folded else ""
+    limit = table.limit or (_UNFOLDED if table.folded else len(table.rows))
+    long = len(table.rows) > limit
+    frame = f'class="scroll long" style="max-height:{2 * limit + 3}em"' if long else 'class="scroll"'
     drawn = (
-        f'<div class="scroll{long}"><table class="rows">'
+        f'<div {frame}><table class="rows">'
         f"{f'<thead><tr>{head}</tr></thead>' if any(names) else ''}<tbody>{rows}</tbody></table></div>"
     )
+    if long:
+        drawn += _note(Note(f"Scroll for all {len(table.rows):,} rows.", "quiet"))
     if table.folded:
         return f'<details><summary class="head">{_text(table.title)}</summary>{drawn}</details>'
     return _head(table.title) + drawn

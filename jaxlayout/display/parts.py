@@ -48,6 +48,8 @@ class Note:
     text: str
     tone: Tone = "plain"
     label: str = ""
+    code: bool = False
+    """Whether a notebook sets it in a fixed width, as source code to copy."""
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,11 @@ def test_results_draw_themselves_alone_and_in_lists():
     assert str(jl.show([])) == "Nothing to show."
 
 
+def test_code_keeps_its_indentation_and_stays_text():
+    page = Page("", [Note("if a <b:\n    pass", code=True)])
+    assert str(page) in Html(page).texts and 'class="note code"' in page._repr_html_()
+
+
 def test_findings_are_shown():
     findings = jl.check(lambda params: params["a"], {"a": jnp.ones(8), "b": jnp.ones(8)})
     assert "params/b is unused" in str(jl.show(findings))
