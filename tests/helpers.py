@@ -1,6 +1,8 @@
 """What tests in several folders share."""
 
+import contextlib
 import json
+import logging
 import math
 import os
 from pathlib import Path
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh
 
 import jaxlayout as jl
+from jaxlayout.costs.measure import Measured
 
 
 def mesh_of(explicit=False, **sizes):
@@ -53,3 +56,29 @@ def layouts(draw, devices=(1, 2, 4, 6, 8), min_rank=0):
             dims[owner].append(axis)
     shape = [math.prod(sizes[-1 - a] for a in axes) * draw(st.sampled_from([1, 2, 3, 4, 8])) for axes in dims]
     return jl.TensorLayout(sizes, [axes[0] if len(axes) == 1 else axes or -1 for axes in dims], shape)
+
+
+def mean_of_microbatches(loss, params, batch, devices, count):
+    """What jaxlayout.value_and_grad should give, worked out on one device."""
+    fn = jax.jit(jax.value_and_grad(loss))
+    runs = jax.tree.map(lambda x: np.asarray(x).reshape(devices, count, -1, *x.shape[1:]), batch)
+    results = [fn(params, jax.tree.map(lambda x, j=j: np.concatenate(x[:, j]), runs)) for j in range(count)]
+    return jax.tree.map(lambda *xs: np.mean(xs, axis=0), *results)
+
+
+def gradient_traffic(compiled):
+    """A compiled program's collectives on the axis "data"."""
+    return [c for c in Measured(compiled).collectives if "data" in c.axes]
+
+
+@contextlib.contextmanager
+def counted_compiles():
+    """A list that gains an entry for each XLA compilation inside the block."""
+    compiles, handler, logger = [], logging.Handler(), logging.getLogger("jax")
+    handler.emit = lambda record: compiles.extend([record] * ("Finished XLA compilation" in record.getMessage()))
+    logger.addHandler(handler)
+    try:
+        with jax.log_compiles():
+            yield compiles
+    finally:
+        logger.removeHandler(handler)

@@ -51,14 +51,21 @@ def downstream(graph: Graph, sources: Sequence[Value], passes: Callable[[Op], bo
         if not reached.isdisjoint(op.inputs) and passes(op):
             reached.update(op.outputs)
 
+    propagate(graph, on_op, spreader(reached))
+    return reached
+
+
+def spreader(members: set[Value], *, backward: bool = False) -> Callable[[Link], bool]:
+    """The ``on_link`` of an analysis whose only fact is membership of a set."""
+
     def on_link(link: Link) -> bool:
-        new = link.source in reached and link.target not in reached
+        known, other = (link.target, link.source) if backward else (link.source, link.target)
+        new = known in members and other not in members
         if new:
-            reached.add(link.target)
+            members.add(other)
         return new
 
-    propagate(graph, on_op, on_link)
-    return reached
+    return on_link
 
 
 def replay(

@@ -61,7 +61,7 @@ def param_shardings(
             order = [*range(1, len(shape)), 0] if len(shape) > 2 else range(len(shape))
             dims, unplaced = specs.split_further(dims, shape, mesh, over, order)
             stuck += [f"{leaf.name} {shape}"] * bool(unplaced)
-        shardings.append(NamedSharding(mesh, specs.spec_of(dims)))
+        shardings.append(specs.sharding_of(mesh, dims))
     if stuck:
         warn(
             f"fsdp={fsdp!r} ({specs.devices_on(mesh, over)} devices) divides no dimension of {listing(stuck)}, "

@@ -30,11 +30,17 @@ def dims_of(spec: Iterable[Any], ndim: int) -> list[Axes]:
 
 
 def spec_of(dims: Iterable[Sequence[str]]) -> PartitionSpec:
-    """The spec as ``jit`` writes it on results: no trailing None, and no tuple of one."""
+    """The shortest spec: no trailing None, and no tuple of one."""
     entries = [None if not axes else axes[0] if len(axes) == 1 else tuple(axes) for axes in dims]
     while entries and entries[-1] is None:
         entries.pop()
     return PartitionSpec(*entries)
+
+
+def sharding_of(mesh: AnyMesh, dims: Sequence[Axes]) -> NamedSharding:
+    """The sharding as ``jit`` writes it on results, so that a step's outputs equal its inputs and hit its cache."""
+    spec = spec_of(dims)
+    return NamedSharding(mesh, PartitionSpec(*spec, *[None] * (len(dims) - len(spec))) if explicit_axes(mesh) else spec)
 
 
 def used_axes(spec: Iterable[Any]) -> set[str]:
@@ -107,10 +113,7 @@ def constrain(x: Any, sharding: NamedSharding) -> Any:
 
     Inside ``auto_axes`` or ``use_abstract_mesh``, the axis types of that context count.
     """
-    mesh: AnyMesh = sharding.mesh
-    context = jax.sharding.get_abstract_mesh()
-    if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types:
-        mesh = context
+    mesh = in_context(sharding.mesh)
     explicit = explicit_axes(mesh)
     dims = dims_of(sharding.spec, 0)
     if explicit:
@@ -125,8 +128,7 @@ def constrain(x: Any, sharding: NamedSharding) -> Any:
 
 def pin(x: Any, dim: int, mesh: AnyMesh, axes: Axes) -> jax.Array:
     """Split ``dim`` over ``axes``, and leave the other dimensions as they are."""
-    x, context = jax.numpy.asarray(x), jax.sharding.get_abstract_mesh()
-    mesh = context if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types else mesh
+    x, mesh = jax.numpy.asarray(x), in_context(mesh)
     if devices_on(mesh, axes) == 1:
         return x
     if explicit := [axis for axis in axes if axis in explicit_axes(mesh)]:
@@ -135,6 +137,12 @@ def pin(x: Any, dim: int, mesh: AnyMesh, axes: Axes) -> jax.Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec_of(dims)))
     entries = [axes if d == dim else PartitionSpec.UNCONSTRAINED for d in range(x.ndim)]
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*entries)))
+
+
+def in_context(mesh: AnyMesh) -> AnyMesh:
+    """``mesh``, or the context's version of it if that has other axis types."""
+    context = jax.sharding.get_abstract_mesh()
+    return context if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types else mesh
 
 
 def explicit_axes(mesh: AnyMesh) -> Axes:

@@ -9,23 +9,29 @@ import optax
 
 
 def accumulated_update(
-    update: Callable[[Any, Any], tuple[Any, Any]], every: int, grads: Any, state: optax.MultiStepsState
+    update: Callable[[Any, Any], tuple[Any, Any]],
+    gather: Callable[[Any], Any] | None,
+    every: int,
+    grads: Any,
+    state: optax.MultiStepsState,
 ) -> tuple[Any, optax.MultiStepsState]:
-    """Add ``grads`` to the running mean, and on each ``every``-th call pass that to ``update(grads, inner_state)``."""
-    mean = jax.tree.map(lambda g, acc: acc + (g - acc) / (state.mini_step + 1), grads, state.acc_grads)
-    mean = optax.tree.cast_like(mean, state.acc_grads)
+    """Add ``grads`` to the running mean. On each ``every``-th call, ``update`` with it and ``gather`` the result."""
+    due = state.mini_step == every - 1
+    mean = jax.tree.map(lambda g, m: (m + (g - m) / (state.mini_step + 1)).astype(m.dtype), grads, state.acc_grads)
 
-    # Both branches need the same types, and tracing the update once tells them.
-    @jax.jit
-    def emit(mean: Any, inner: Any) -> Any:
+    @jax.jit  # so that asking for its shapes and calling it share one trace
+    def emit(inner: Any, mean: Any) -> Any:
         updates, new = update(optax.tree.cast_like(mean, grads), inner)
         return updates, optax.tree.cast_like(new, inner), optax.tree.zeros_like(mean)
 
-    def wait(mean: Any, inner: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), emit.eval_shape(mean, inner)[0]), inner, mean
+    def zeros(shapes: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
-    due = state.mini_step == every - 1
-    updates, inner, mean = jax.lax.cond(due, emit, wait, mean, state.inner_opt_state)
+    # A loop of no or one trip updates the state in place, where a cond would copy it.
+    start = zeros(emit.eval_shape(state.inner_opt_state, mean)[0]), state.inner_opt_state, mean
+    _, (updates, inner, mean) = jax.lax.while_loop(lambda c: c[0], lambda c: (False, emit(*c[1][1:])), (due, start))
+    if gather is not None:
+        updates = jax.lax.cond(due, gather, zeros, updates)
     return updates, state._replace(
         mini_step=optax.safe_increment(state.mini_step) % every,
         gradient_step=jnp.where(due, optax.safe_increment(state.gradient_step), state.gradient_step),

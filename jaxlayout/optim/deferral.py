@@ -10,7 +10,7 @@ custom derivatives need no care, because they have been applied by the time the 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,11 +20,10 @@ from jax.sharding import NamedSharding
 from jaxlayout.graph.dims import NONE, Tags, factor_tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Link, Op, Value, scan_groups
 from jaxlayout.graph.rules import rule
-from jaxlayout.graph.walk import propagate, replay
+from jaxlayout.graph.walk import propagate, replay, spreader
 from jaxlayout.layout import specs
 
 _ROWS = frozenset({"rows"})
-_ENTERED = ("scan", "cond", "remat2", "checkpoint", "jit", "closed_call")
 _RESIZES = ("slice", "dynamic_slice", "split", "concatenate", "pad", "tile")
 
 
@@ -35,14 +34,11 @@ class Deferral:
         self, graph: Graph, batch: Sequence[Value], wanted: Sequence[bool], mesh: specs.AnyMesh, axes: specs.Axes
     ) -> None:
         self.graph, self.mesh, self.axes, self.count = graph, mesh, axes, specs.devices_on(mesh, axes)
-        self._rows = self._find_rows(batch) if self.count > 1 and any(wanted) else {}
+        self.rows = self._find_rows(batch) if self.count > 1 and any(wanted) else {}
         self._summed = self._find_summed([v for v, wish in zip(graph.outputs, wanted, strict=True) if not wish])
-        self._partial: set[Value] = set()
+        self.partial: set[Value] = set()
         self._plans: dict[Op, tuple[int | None, tuple[int, ...]]] = {}
-        propagate(graph, self._plan, self._carry, enter=_entered)
-
-    def is_partial(self, value: Value) -> bool:
-        return value in self._partial
+        propagate(graph, self._plan, self._carry, enter=is_entered)
 
     def _find_rows(self, batch: Sequence[Value]) -> dict[Value, Tags]:
         """The values that have a batch dimension."""
@@ -58,20 +54,14 @@ class Deferral:
 
     def _find_summed(self, outputs: Sequence[Value]) -> set[Value]:
         """The values that something needs complete. Keeping those apart as well would only add traffic."""
-        summed = {*outputs, *self._rows}
+        summed = {*outputs, *self.rows}
 
         def on_op(op: Op) -> None:
             linear = () if not summed.isdisjoint(op.outputs) else {i for group in self._linear(op) for i in group}
             summed.update(value for i, value in enumerate(op.inputs) if i not in linear)
 
-        def on_link(link: Link) -> bool:
-            new = link.target in summed and link.source not in summed
-            if new:
-                summed.add(link.source)
-            return new
-
-        if self._rows:
-            propagate(self.graph, on_op, on_link, backward=True, enter=_entered)
+        if self.rows:
+            propagate(self.graph, on_op, spreader(summed, backward=True), backward=True, enter=is_entered)
         return summed
 
     def _linear(self, op: Op) -> tuple[tuple[int, ...], ...]:
@@ -80,41 +70,41 @@ class Deferral:
             return ()  # the data axis cannot split both this value and its partial sums
         return rule(op).linear
 
-    def _contracted(self, op: Op) -> int | None:
+    def contracted(self, op: Op) -> int | None:
         """The factor of the op's rule by which it sums over the batch."""
-        if not any(value in self._rows for value in op.inputs) or not self._linear(op):
+        if not any(value in self.rows for value in op.inputs) or not self._linear(op):
             return None
         found = rule(op)
         summed = found.reduced - found.indexed if found.combine == "sum" else ()
-        fits = (f for f in factor_tags(op, found, self._rows) if f in summed and found.sizes[f] % self.count == 0)
+        fits = (f for f in factor_tags(op, found, self.rows) if f in summed and found.sizes[f] % self.count == 0)
         return next(fits, None)
 
     def _plan(self, op: Op) -> None:
         """Decide how an op makes partial sums: by which factor, and from which partial operands."""
-        if not self._rows or not self._summed.isdisjoint(op.outputs):
+        if not self.rows or not self._summed.isdisjoint(op.outputs):
             return
-        factor, groups = self._contracted(op), self._linear(op)
+        factor, groups = self.contracted(op), self._linear(op)
         if factor is not None:
             # An operand that is added to the sum, such as a scatter's target, must count only once.
             has = [factor in factors for factors in rule(op).inputs]
             self._plans[op] = factor, tuple(i for g in groups if any(has[j] for j in g) for i in g if not has[i])
-        elif group := next((g for g in groups if any(op.inputs[i] in self._partial for i in g)), None):
+        elif group := next((g for g in groups if any(op.inputs[i] in self.partial for i in g)), None):
             self._plans[op] = None, group
         if op in self._plans:
-            self._partial.update(op.outputs)
+            self.partial.update(op.outputs)
 
     def _carry(self, link: Link) -> bool:
-        new = link.source in self._partial and link.target not in self._partial and link.target not in self._summed
+        new = link.source in self.partial and link.target not in self.partial and link.target not in self._summed
         if new:
-            self._partial.add(link.target)
+            self.partial.add(link.target)
         return new
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
-        """Evaluate the graph. Each output that ``is_partial`` has one more, leading dimension."""
+        """Evaluate the graph. Each output that is in ``partial`` has one more, leading dimension."""
         return replay(self.graph, args, self._run)
 
     def _run(self, op: Op, args: list[Any]) -> Sequence[Any]:
-        if op.bodies and _entered(op) and self._reaches_into(op):
+        if op.bodies and is_entered(op) and self._reaches_into(op):
             return self._run_nested(op, args)
         factor, group = self._plans.get(op, (None, ()))
         with op.context():
@@ -133,7 +123,7 @@ class Deferral:
             return results if factor is None else [self._pin(x, 0) for x in results]
 
     def _reaches_into(self, op: Op) -> bool:
-        return any(link.source in self._partial for link in op.exits + op.entries + op.carries) or any(
+        return any(link.source in self.partial for link in op.exits + op.entries + op.carries) or any(
             inner in self._plans or (inner.bodies and self._reaches_into(inner))
             for body in op.bodies
             for inner in body.ops
@@ -163,7 +153,7 @@ class Deferral:
         return self._convert(swap(results, outs, stacked), outs, self._forms(op.outputs))
 
     def _forms(self, values: Sequence[Value]) -> list[bool]:
-        return [value in self._partial for value in values]
+        return [value in self.partial for value in values]
 
     def _convert(self, xs: Sequence[Any], have: Sequence[bool], want: Sequence[bool]) -> list[Any]:
         pairs = zip(xs, have, want, strict=True)
@@ -177,53 +167,7 @@ class Deferral:
     def _pin(self, x: Any, dim: int) -> jax.Array:
         return specs.pin(x, dim, self.mesh, self.axes)
 
-    def obstacles(self) -> dict[Value, Op]:
-        """For each value that is reduced across devices on every run though the model may not need it, the cause.
 
-        A sum that flows back into the batch, as batch statistics do, is needed. An op that hides the batch
-        dimension is a cause wherever its results lead to a gradient that could not be deferred at all.
-        """
-        feeds_rows = set(self._rows)
-
-        def back(op: Op) -> None:
-            if not feeds_rows.isdisjoint(op.outputs):
-                feeds_rows.update(op.inputs)
-
-        propagate(self.graph, back, _linker(feeds_rows, backward=True), backward=True, enter=_entered)
-        causes: dict[Value, Op] = {}
-
-        def forward(op: Op) -> None:
-            inherited = next((causes[value] for value in op.inputs if value in causes), None)
-            for value in op.outputs:
-                if value in self._rows:
-                    continue
-                cause = inherited
-                if value in self._partial:
-                    cause = cause if op in self._plans and self._plans[op][0] is None else None
-                elif any(x in self._rows for x in op.inputs) and math.prod(value.shape) > 1:
-                    cause = op if value not in feeds_rows or self._contracted(op) is None else cause
-                if cause is not None:
-                    causes[value] = cause
-
-        def across(link: Link) -> bool:
-            new = link.source in causes and link.target not in causes and link.target not in self._rows
-            if new:
-                causes[link.target] = causes[link.source]
-            return new
-
-        propagate(self.graph, forward, across, enter=_entered)
-        return causes
-
-
-def _entered(op: Op) -> bool:
-    return op.name in _ENTERED
-
-
-def _linker(found: set[Value], backward: bool) -> Callable[[Link], bool]:
-    def on_link(link: Link) -> bool:
-        new = link.target in found and link.source not in found
-        if new:
-            found.add(link.source)
-        return new
-
-    return on_link
+def is_entered(op: Op) -> bool:
+    """Whether partial sums may pass into and out of an op's bodies."""
+    return op.name in ("scan", "cond", "remat2", "checkpoint", "jit", "closed_call")

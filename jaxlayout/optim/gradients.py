@@ -1,5 +1,6 @@
 """Gradients accumulated over micro-batches, with one reduction per step."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxlayout.errors import LayoutError, integer, listing
+from jaxlayout.errors import LayoutError, integer
 from jaxlayout.graph.jaxpr import Graph, trace
 from jaxlayout.graph.walk import downstream
 from jaxlayout.layout import specs
-from jaxlayout.layout.mesh import named_axes, parts_of
+from jaxlayout.layout.mesh import named_axes
 from jaxlayout.layout.trees import flax_type, is_array, leaves_of
 from jaxlayout.optim import batches, modules
-from jaxlayout.optim.deferral import Deferral
-from jaxlayout.optim.scatter import reduce_scatter
 from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, staged
+from jaxlayout.optim.summation import Summation, Target, wide
 from jaxlayout.optim.wrapper import Wrapper, wrapper_of
 
 
@@ -92,43 +92,32 @@ class _Gradients:
         placement.own(trained)
         placement.remember(trained)
         leaves = leaves_of(trained)
-        have, want = [placement.dims(leaf) for leaf in leaves], self.wrapper.gradient_dims(leaves)
-
-        def run(params: Any, *args: Any) -> Any:
-            return self._accumulate([leaf.name for leaf in leaves], have, want, params, *args)
-
+        wanted = zip(leaves, self.wrapper.gradient_dims(leaves), strict=True)
+        targets = [Target(leaf.name, placement.dims(leaf), dims) for leaf, dims in wanted]
+        run = functools.partial(self._mean, targets)
         with mesh_context(placement.mesh):
             try:
                 value, aux, grads, state = run(params, *args)
             except Exception as error:
-                if type(error).__name__ != "ShardingTypeError":
+                if type(error).__name__ != "ShardingTypeError":  # JAX does not export the class
                     raise
                 # The loss was not written for Explicit axes, so let the compiler settle what it leaves open.
                 value, aux, grads, state = on_auto_axes(placement.mesh, run, params, *args)
                 whole = placement.sharding([])
                 value, aux, state = jax.tree.map(lambda x: specs.constrain(x, whole), (value, aux, state))
-            grads = [specs.constrain(x, placement.sharding(dims)) for x, dims in zip(grads, want, strict=True)]
+            grads = [specs.constrain(x, placement.sharding(t.want)) for x, t in zip(grads, targets, strict=True)]
         return value, aux, jax.tree.structure(trained).unflatten(grads), state
 
-    def _accumulate(
-        self,
-        names: list[str],
-        have: list[list[specs.Axes]],
-        want: list[list[specs.Axes]],
-        params: Any,
-        state: Any,
-        rest: Any,
-        batch: Any,
-        args: Any,
-        axes: specs.Axes,
+    def _mean(
+        self, targets: list[Target], params: Any, state: Any, rest: Any, batch: Any, args: Any, axes: specs.Axes
     ) -> tuple[Any, Any, list[jax.Array], Any]:
         placement, count = self.wrapper.placement, self.microbatches
-        mesh, fine_axes = placement.mesh, parts_of(axes, placement.state_mesh)
         weights, with_weights = partition(params, _is_trainable)
         rows, with_rows = partition(batch, is_array)
         keys, with_keys = partition(args, lambda x: count > 1 and batches.is_key(x))
-        weights = [specs.constrain(x, placement.sharding(dims)) for x, dims in zip(weights, have, strict=True)]
-        pieces = [batches.cut(x, count, mesh, axes) for x in rows], [batches.split_key(x, count) for x in keys]
+        weights = [specs.constrain(x, placement.sharding(t.have)) for x, t in zip(weights, targets, strict=True)]
+        rows = [batches.cut(x, count, placement.mesh, axes) for x in rows]
+        keys = [batches.split_key(x, count) for x in keys]
 
         def loss(weights: list[Any], rows: list[Any], keys: list[Any], state: Any) -> Any:
             positional, keywords = with_keys(keys)
@@ -136,77 +125,14 @@ class _Gradients:
             value, aux = _pair(result, "has_aux", "(value, aux)") if self.has_aux else (result, None)
             return (_pair(value, "weighted", "(sum, weight)") if self.weighted else (value,)), (aux, state)
 
-        first = jax.tree.map(lambda x: x[0], pieces)
-        graph, (sums, carried) = _trace_gradients(loss, weights, *first, state)
-        # The sums are each term of the loss, and then each weight's gradient of one or both terms.
-        terms, layouts = len(sums[0]), [*zip(have, want, strict=True)] * len(sums[1])
-        layouts = [([], [])] * terms + layouts
-        early = [
-            bool(set(fine_axes) & specs.used_axes(opt if self.shard_accumulators and count > 1 else own))
-            for own, opt in layouts
-        ]
-        wanted = [not now for now in early] + [False] * len(jax.tree.leaves(carried))
-        program = Deferral(graph, graph.inputs[len(weights) :][: len(rows)], wanted, mesh, axes)
-        partial = [wish and program.is_partial(value) for wish, value in zip(wanted, graph.outputs, strict=True)]
-        if count > 1:
-            self._warn(program, names, graph.outputs[terms:][: len(names)], early[terms:])
-        held = [
-            placement.sharding([fine_axes, *own] if apart else opt)
-            for (own, opt), apart in zip(layouts, partial, strict=False)
-        ]
-
-        def one(state: Any, piece: Any) -> tuple[list[Any], Any, Any]:
-            results = program([*weights, *jax.tree.leaves((piece, state))])
-            aux, state = jax.tree.structure(carried).unflatten(results[len(held) :])
-            return [specs.constrain(x, sharding) for x, sharding in zip(results, held, strict=False)], aux, state
-
-        shapes = jax.tree.leaves(sums)
-        if count == 1:
-            totals, aux, state = one(state, first)
-            aux = jax.tree.map(lambda x: jnp.asarray(x)[None], aux)
-        else:
-
-            def add(carry: Any, piece: Any) -> tuple[Any, Any]:
-                results, aux, state = one(carry[1], piece)
-                return ([a + b for a, b in zip(carry[0], results, strict=True)], state), aux
-
-            zeros = [
-                specs.constrain(jnp.zeros((program.count,) * apart + x.shape, _wide(x.dtype)), sharding)
-                for x, apart, sharding in zip(shapes, partial, held, strict=False)
-            ]
-            (totals, state), aux = jax.lax.scan(add, (zeros, state), pieces)
-
-        # Narrow gradients travel narrow. The scale comes first, so that the cast cannot overflow.
-        for i, x in enumerate(shapes):
-            if i >= terms and totals[i].dtype != x.dtype:
-                totals[i] = (totals[i] / count).astype(x.dtype)
-        scales = [1 if i >= terms and _wide(x.dtype) != x.dtype else count for i, x in enumerate(shapes)]
-        if apart := [i for i in range(len(held)) if partial[i]]:
-            olds, news = zip(*(layouts[i] for i in apart), strict=True)
-            reduced = reduce_scatter([totals[i] for i in apart], olds, news, placement.state_mesh, fine_axes)
-            for i, x in zip(apart, reduced, strict=True):
-                totals[i] = x
-        means = [x if scale == 1 else x / scale for x, scale in zip(totals, scales, strict=True)]
+        graph, (sums, carried) = _trace_gradients(loss, weights, [x[0] for x in rows], [x[0] for x in keys], state)
+        targets = [Target("the loss", [], [])] * len(sums[0]) + targets * len(sums[1])
+        batch_values = graph.inputs[len(weights) :][: len(rows)]
+        summation = Summation(graph, batch_values, targets, placement, axes, count, self.shard_accumulators)
+        means, extras = summation(weights, rows + keys, jax.tree.leaves(state))
         value, grads = _combine(*jax.tree.structure(sums).unflatten(means))
-        return value.astype(shapes[0].dtype), aux, grads, state
-
-    def _warn(self, program: Deferral, names: list[str], grads: Sequence[Any], early: list[bool]) -> None:
-        causes = program.obstacles()
-        lines: dict[str, list[str]] = {}
-        for name, value, meant in zip(names, grads, early, strict=False):
-            if value in causes and not meant:
-                lines.setdefault(f"{causes[value].name} at {causes[value].source}", []).append(name)
-        for line, stuck in lines.items():
-            self.wrapper.placement.warn_once(
-                f"The gradient of {listing(stuck)} is reduced in every micro-batch, not once per step, because of "
-                f"{line}. The result is exact. To defer it, keep the batch dimension whole and first there, use the "
-                "parameter outside any shard_map, and move nonlinear work on its gradient into the optimizer."
-            )
-
-
-def _wide(dtype: Any) -> Any:
-    """Sums over micro-batches are kept in at least 32 bits."""
-    return jnp.promote_types(dtype, jnp.float32)
+        aux, state = jax.tree.structure(carried).unflatten(extras)
+        return value, aux, grads, state
 
 
 def _pair(result: Any, flag: str, form: str) -> tuple[Any, Any]:
@@ -231,7 +157,7 @@ def _trace_gradients(loss: Callable[..., Any], weights: list[Any], *args: Any) -
                             f"The loss must be a scalar, not {jax.tree.map(jnp.shape, x)}. Reduce it, "
                             "or pass has_aux=True or weighted=True."
                         )
-                terms = terms[0], *(jnp.asarray(x, _wide(jnp.result_type(x))) for x in terms[1:])
+                terms = terms[0], *(jnp.asarray(x, wide(jnp.result_type(x))) for x in terms[1:])
                 return terms[index], (terms, carried)
 
             results = [jax.grad(term, has_aux=True)(weights, index) for index in range(count)]

@@ -59,8 +59,8 @@ class Placement:
         leaves = leaves_of(params)
         if missing := [leaf.name for leaf in leaves if leaf.path not in self.table]:
             raise LayoutError(
-                f"The shardings have nothing for {listing(missing)}; they cover {listing([*map(name_of, self.table)])}. "
-                "Make them from this tree, with param_shardings."
+                f"The shardings have nothing for {listing(missing)}; they cover "
+                f"{listing([*map(name_of, self.table)])}. Make them from this tree, with param_shardings."
             )
         if len(leaves) < len(self.table) and not isinstance(params, flax_type("flax.nnx", "State")):
             # None and MaskedNode mark parameters that are left out on purpose, as does an nnx filter.
@@ -110,7 +110,7 @@ class Placement:
         return group
 
     def sharding(self, dims: Sequence[specs.Axes]) -> NamedSharding:
-        return NamedSharding(self.state_mesh, specs.spec_of(dims))
+        return specs.sharding_of(self.state_mesh, dims)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

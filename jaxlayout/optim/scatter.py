@@ -24,17 +24,17 @@ def reduce_scatter(
 
     ins: tuple[PartitionSpec, ...] = tuple(specs.spec_of([axes, *dims]) for dims in have)
     outs = [specs.spec_of(dims) for dims in want]
-    return jax.shard_map(local, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)(*partials)
+    return jax.shard_map(local, mesh=specs.in_context(mesh), in_specs=ins, out_specs=outs, check_vma=False)(*partials)
 
 
 def _reduce(x: jax.Array, have: Dims, want: Dims, axes: specs.Axes) -> jax.Array:
     for dim, (old, new) in enumerate(zip(have, want, strict=True)):
         for summed, run in itertools.groupby(new[len(old) :], lambda axis: axis in axes):
             group = tuple(run)
-            size = x.shape[dim] // jax.lax.axis_size(group)
-            if summed:
-                x = jax.lax.psum_scatter(x, group, scatter_dimension=dim, tiled=True)
-            else:
-                x = jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(group) * size, size, dim)
+            # The pieces get a leading dimension of their own. Scattering a tiled dimension in place costs the TPU
+            # compiler a transposed copy, or makes it fall back on an all-reduce.
+            shape = *x.shape[:dim], jax.lax.axis_size(group), -1, *x.shape[dim + 1 :]
+            pieces = jax.numpy.moveaxis(x.reshape(shape), dim, 0)
+            x = jax.lax.psum_scatter(pieces, group) if summed else pieces[jax.lax.axis_index(group)]
     rest = tuple(axis for axis in axes if axis not in specs.used_axes(want))
     return jax.lax.psum(x, rest) if rest else x

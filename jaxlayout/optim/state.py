@@ -35,7 +35,7 @@ def state_dims(
         dims = _inherit(leaf, sources, list(_named_in(leaf, index)), owners, param_dims)
         if dims is None and nbytes(leaf.value) >= specs.MIN_BYTES and any(map(any, param_dims)):
             lost.append(f"{leaf.name} {leaf.value.shape}")
-        found.append(_valid(dims or [], leaf.value.shape, placement.state_mesh))
+        found.append(_valid(dims or [()] * leaf.value.ndim, leaf.value.shape, placement.state_mesh))
     if lost:
         remedy = (
             f"Tracing the update failed ({failure}); pass examples of its keyword arguments as extra_args."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding
 
@@ -106,11 +107,12 @@ class Layout:
         return jax.tree.structure(tree).unflatten(constrain(x, s) if x.shape == shape else x for x, shape, s in found)
 
     def place_state(self, state: Any) -> list[jax.Array]:
-        # A weakly typed leaf turns strong in a later step or checkpoint, which would compile the step again.
-        leaves = [
-            x.astype(x.dtype) if jax.typeof(x).weak_type else x for x in map(jax.numpy.asarray, jax.tree.leaves(state))
-        ]
-        return [constrain(x, sharding) for x, sharding in zip(leaves, self.of_state, strict=True)]
+        return [constrain(x, sharding) for x, sharding in zip(jax.tree.leaves(state), self.of_state, strict=True)]
+
+
+def _strong(state: Any) -> Any:
+    """A weakly typed leaf turns strong in a later step or checkpoint, which would compile the step again."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x, state)
 
 
 class Wrapper:
@@ -158,24 +160,23 @@ class Wrapper:
         layout, mesh = self.layout(params), self.placement.state_mesh
 
         def create(params: Any) -> list[jax.Array]:
-            def placed(params: Any) -> list[jax.Array]:
-                return layout.place_state(self._create(layout.place(params, layout.of_shards)))
+            return layout.place_state(_strong(self._create(layout.place(params, layout.of_shards))))
 
+        def placed(params: Any) -> list[jax.Array]:
             with mesh_context(mesh):
-                return layout.place_state(on_auto_axes(mesh, placed, params))
+                return layout.place_state(on_auto_axes(mesh, create, params))
 
         leaves, rebuild = partition(params, is_array)
-        if any(isinstance(x, jax.core.Tracer) for x in leaves):
-            state = create(params)
-        elif isinstance(mesh, Mesh) and not any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
-            # A parameter still on one device must reach the mesh first; jit would refuse the mixture.
-            params = rebuild(
-                x if known_sharding(x) else jax.device_put(x, s) for x, s in zip(leaves, layout.of_params, strict=True)
-            )
-            state = jax.jit(create, out_shardings=layout.of_state)(params)
-        else:
+        traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
+        if not traced and (not isinstance(mesh, Mesh) or any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves)):
             shapes = zip(jax.tree.leaves(layout.state), layout.of_state, strict=True)
             state = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in shapes]
+        else:
+            if not traced:  # jit refuses a parameter that is committed to other devices, so move those first
+                pairs = zip(leaves, layout.of_params, strict=True)
+                params = rebuild(x if _lies_on(x, mesh) else jax.device_put(x, s) for x, s in pairs)
+            # Also under an outer jit, which learns its devices from here when the state is all zeros.
+            state = jax.jit(placed, out_shardings=layout.of_state)(params)
         return jax.tree.structure(annotated(layout.state, layout.of_state)).unflatten(state)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
@@ -187,24 +188,28 @@ class Wrapper:
         grads, params = self._aligned(grads, params)
         layout = self.layout(grads if params is None else params)
         given, expected = jax.tree.leaves(state), jax.tree.leaves(layout.state)
-        if [jax.numpy.shape(x) for x in given] != [x.shape for x in expected]:
+        if [jnp.shape(x) for x in given] != [x.shape for x in expected]:
             raise _other_state(state, layout.state)
 
+        def gather(updates: Any) -> Any:
+            return layout.place(layout.place(updates, layout.of_shards), layout.of_params)
+
         def run(grads: Any, leaves: list[Any], params: Any, extra_args: dict[str, Any]) -> tuple[Any, list[Any]]:
+            # The first constraint keeps the second from spreading back to the parameters themselves.
+            shards = layout.place(layout.place(params, layout.of_params), layout.of_shards)
+
             def inner(grads: Any, state: Any) -> tuple[Any, Any]:
-                shards = (
-                    None if params is None else layout.place(layout.place(params, layout.of_params), layout.of_shards)
-                )
                 updates, state = self.inner.update(layout.place(grads, layout.of_shards), state, shards, **extra_args)
-                return layout.place(layout.place(updates, layout.of_shards), layout.of_params), state
+                return layout.place(updates, layout.of_shards), state
 
             # The inner optimizer gets the boxes that it made, not the ones that `init` rewrote.
             state = jax.tree.structure(layout.state).unflatten(layout.place_state(leaves))
             if self.every == 1:
                 updates, state = inner(grads, state)
             else:
-                updates, state = accumulated_update(inner, self.every, layout.place(grads, layout.of_grads), state)
-            return updates, layout.place_state(state)
+                grads, split = layout.place(grads, layout.of_grads), layout.of_shards != layout.of_params
+                updates, state = accumulated_update(inner, gather if split else None, self.every, grads, state)
+            return layout.place(updates, layout.of_params), layout.place_state(_strong(state))
 
         with mesh_context(self.placement.mesh):
             updates, leaves = on_auto_axes(self.placement.mesh, run, grads, given, params, extra_args)
@@ -224,13 +229,18 @@ class Wrapper:
         return jax.tree.structure(params).unflatten(by_path[leaf.path] for leaf in leaves_of(params)), params
 
 
+def _lies_on(x: Any, mesh: Any) -> bool:
+    sharding = known_sharding(x)
+    return sharding is not None and sharding.device_set == set(mesh.devices.flat)
+
+
 def _arrays(tree: Any) -> Any:
     """``tree`` without the functions and numbers that an equinox model holds."""
     return jax.tree.map(lambda x: x if is_array(x) else None, tree)
 
 
 def _other_state(state: Any, expected: Any) -> LayoutError:
-    have, want = ({leaf.name: jax.numpy.shape(leaf.value) for leaf in leaves_of(tree)} for tree in (state, expected))
+    have, want = ({leaf.name: jnp.shape(leaf.value) for leaf in leaves_of(tree)} for tree in (state, expected))
     name = next((name for name in want | have if have.get(name) != want.get(name)), "(root)")
     return LayoutError(
         f"The state is not this optimizer's for these parameters: {name} is {have.get(name, 'absent')}, "
