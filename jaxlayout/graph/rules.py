@@ -26,7 +26,10 @@ class Rule:
     sizes: tuple[int, ...]
     """Per factor, what a number of pieces must divide: the common major part of its dimensions."""
     reduced: frozenset[int] = frozenset()
-    """Factors that the results lack. Splitting one leaves partial results, to be merged with ``combine``."""
+    """Factors that the results lack. Splitting one leaves partial results, to be merged with ``combine``.
+
+    The array that a scatter adds to must be counted in one piece only.
+    """
     combine: str = "sum"
     whole: frozenset[int] = frozenset()
     """Factors whose dimensions correspond, but which the op needs whole, such as the one it sorts."""
@@ -117,6 +120,12 @@ def _reduce(combine: str) -> Callable[..., Rule]:
         return _build(op, [range(_ndim(op))], [kept], combine=combine, whole=axes if combine == "arg" else ())
 
     return make
+
+
+def _reduce_any(op: Op, dimensions: Sequence[int], **_: Any) -> Rule:
+    """The user's own function of several operands, for which ``combine`` has no name."""
+    count = len(op.outputs)
+    return _build(op, [range(_ndim(op))] * count, [_without(_ndim(op), dimensions)] * count, whole=dimensions)
 
 
 def _resized(op: Op) -> list[int]:
@@ -238,11 +247,11 @@ _ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
     ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2
     exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite layout_constraint le
-    le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square or
-    polygamma polynomial population_count pow pvary random_clone random_fold_in random_gamma random_seed real
+    le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square
+    or polygamma polynomial population_count pow pvary random_clone random_fold_in random_gamma random_seed real
     reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n sharding_constraint shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi
-    threefry2x32 xor zeta
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh
+    tanpi threefry2x32 xor zeta
 """
 
 _TABLE: dict[str, Callable[..., Rule]] = {
@@ -255,21 +264,13 @@ _TABLE: dict[str, Callable[..., Rule]] = {
         ["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], lambda op, axis, **_: _aligned(op, whole=[axis])
     ),
     **dict.fromkeys(
-        ["slice", "dynamic_slice", "split", "concatenate", "tile", "top_k", "approx_top_k"],
-        lambda op, **_: _aligned(op, _resized(op) + [_ndim(op) - 1] * (op.name == "top_k")),
+        ["slice", "dynamic_slice", "split", "concatenate", "tile"], lambda op, **_: _aligned(op, _resized(op))
     ),
-    **dict.fromkeys(
-        [
-            "reduce_window_sum",
-            "reduce_window_max",
-            "reduce_window_min",
-            "select_and_scatter_add",
-            "select_and_gather_add",
-        ],
-        _window,
-    ),
+    **{f"reduce_window{name}": _window for name in ("", "_sum", "_max", "_min")},
+    **dict.fromkeys(["select_and_scatter_add", "select_and_gather_add"], _window),
     **{f"scatter{dash}{name}": _scatter for name in ("add", "sub", "mul", "min", "max") for dash in "-_"},
     **dict.fromkeys(["stack", "unstack"], _stack),
+    "approx_top_k": lambda op, reduction_dimension, **_: _aligned(op, [reduction_dimension % _ndim(op)]),
     "broadcast_in_dim": _broadcast,
     "cholesky": _matrix("mn", "mn"),
     "conv_general_dilated": _conv,
@@ -286,15 +287,18 @@ _TABLE: dict[str, Callable[..., Rule]] = {
     "fft": lambda op, fft_lengths, **_: _aligned(op, range(_ndim(op) - len(fft_lengths), _ndim(op))),
     "gather": _gather,
     "iota": lambda op, dimension, **_: _aligned(op, indexed=[dimension]),
+    "lu": _matrix("mn", "mn . ."),
     "pad": _pad,
-    "qr": _matrix("mn", "m. .n"),
+    "qr": _matrix("mn", "m. .n ."),
     "random_bits": lambda op, **_: _aligned(op, indexed=range(_ndim(op), len(op.outputs[0].shape))),
+    "reduce": _reduce_any,
     "reshape": _reshape,
     "rev": lambda op, dimensions, **_: _aligned(op, whole=dimensions),
     "scatter": _scatter,
     "sort": lambda op, dimension, **_: _aligned(op, whole=[dimension]),
     "squeeze": lambda op, dimensions, **_: _build(op, [range(_ndim(op))], [_without(_ndim(op), dimensions)]),
     "svd": _matrix("mn", ". m. .n"),
+    "top_k": lambda op, axis=-1, **_: _aligned(op, [axis % _ndim(op)]),
     "transpose": lambda op, permutation, **_: _build(op, [range(_ndim(op))], [permutation]),
     "triangular_solve": _matrix(".. mn", "mn"),
 }

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxlayout import chips
+from jaxlayout.costs.compiling import Refusal, _attempt
 from jaxlayout.costs.measure import Measured
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.errors import LayoutError, integer
@@ -126,7 +127,10 @@ def plan(
 
 
 def _verdict(lowered: jax.stages.Lowered, chip: chips.Chip) -> Verdict:
-    found = Measured(lowered.compile())
+    compiled = _attempt(lowered, None)
+    if isinstance(compiled, Refusal):
+        return Verdict(max(compiled.needed, (compiled.available or 0) + 1), 0, 0, math.inf)
+    found = Measured(compiled)
     seconds = found.flops / chip.flops + found.bytes_received / chip.link_bandwidth
     return Verdict(found.peak_bytes, found.flops, found.bytes_received, seconds)
 

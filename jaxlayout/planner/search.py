@@ -95,14 +95,17 @@ class Search:
             return
         # Start hopeful: the estimate of temporaries may be too high, and only a compile can tell.
         hopeful = self._peak(fastest, 0.6) <= budget
-        scale, spare, margin = 0.6 if hopeful else 0.9, 0.0, 0.004
+        scale, spare, margin = 0.6 if hopeful else 1.3, 0.0, 0.004
         while len(self.attempts) < MAX_COMPILES - 1:
             solution = self._within(fastest, budget - spare, scale)
             fitting = self._fitting(budget)
             if solution is None or any(solution.value > 0.99 * other.solution.value for other in fitting):
                 break
             count = len(self.attempts)
-            peak = self._try(solution).verdict.peak_bytes
+            verdict = self._try(solution).verdict
+            peak = verdict.peak_bytes
+            if verdict.seconds == np.inf:  # the budget may be more than the compiler allows
+                budget = min(budget, peak - 1)
             if peak <= budget and solution.value < 1.01 * fastest.value:
                 break
             resident, temporaries = self._peak(solution, 0), self._peak(solution, 1) - self._peak(solution, 0)

@@ -4,6 +4,7 @@ An op is a task. The edge of a loop, branch or call becomes one small task per v
 planned once however often it runs.
 """
 
+import collections
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -70,7 +71,9 @@ class Tasks:
         self._visit(graph, 1)
         self.order = _live(self.order, graph.outputs)
         self.unknown = [op for op in self.unknown if any(task.op is op for task in self.order)]
-        self._defer_sums(graph.outputs)
+        readers = collections.Counter([*graph.outputs, *(read.value for task in self.order for read in task.reads)])
+        self._fold_transposes(readers)
+        self._defer_sums(readers)
         self._add_ends(graph, carried, specs)
 
     def has_layout(self, value: Value) -> bool:
@@ -203,12 +206,20 @@ class Tasks:
             cross([((b, j), inner) for b in op.bodies], [op.outputs[j]], "out", j, view=not loop)
         self.order.append(Task("end", [], [], {}, op=op))
 
-    def _defer_sums(self, outputs: Sequence[Value]) -> None:
-        """Let a sum of products stay partial: XLA turns ``all_reduce(a) + all_reduce(b)`` into one all-reduce."""
-        readers = dict.fromkeys(outputs, 1)
+    def _fold_transposes(self, readers: dict[Value, int]) -> None:
+        """A product writes its transpose directly. A constraint between the two would stop XLA from doing so."""
+        products = {task.writes[0].value: task for task in self.order if task.name in PRODUCTS}
+        folded = set()
         for task in self.order:
-            for read in task.reads:
-                readers[read.value] = readers.get(read.value, 0) + 1
+            if task.op and task.name == "transpose" and (value := task.reads[0].value) in products and readers[value] == 1:
+                factors = products[value].writes[0].factors
+                turned = tuple(factors[d] for d in task.op.params["permutation"])
+                products[value].writes = [Write(task.writes[0].value, turned)]
+                folded.add(task)
+        self.order = [task for task in self.order if task not in folded]
+
+    def _defer_sums(self, readers: dict[Value, int]) -> None:
+        """Let a sum of products stay partial: XLA turns ``all_reduce(a) + all_reduce(b)`` into one all-reduce."""
         partial: set[Value] = set()
         for task in self.order:
             if task.name in ("add", "add_any") and all(
