@@ -1,0 +1,111 @@
+"""Train a GPT-2 with sharded optimizer state and gradient accumulation."""
+
+import argparse
+import math
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+from rich.console import Console
+from rich.progress import track
+
+from jaxlayout.costs.measure import Measured
+from jaxlayout.demo import gpt2, pretrained, text, train
+from jaxlayout.display.page import Page, Table, size
+from jaxlayout.errors import LayoutError
+from jaxlayout.layout.mesh import make_mesh
+from jaxlayout.layout.trees import nbytes
+
+SMALL = gpt2.Config(vocabulary=256, positions=64, width=128, layers=2, heads=4)
+# The learning rates for training from scratch and for fine-tuning.
+OPTIMIZERS = {"adafactor": (3e-2, 1e-3), "adamw": (3e-3, 5e-5), "lion": (5e-4, 1e-5), "sgd": (1e-1, 1e-3)}
+
+
+def _positive(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a positive whole number")
+    return int(word)
+
+
+def _mesh(word: str) -> dict[str, int]:
+    found = re.fullmatch(r"(?:data=)?([1-9]\d*)(?:(?:[x×]|, ?model=)([1-9]\d*))?", word.lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{word!r} is not DATAxMODEL, such as 4x2")
+    return {"data": int(found[1]), "model": int(found[2] or 1)}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m jaxlayout.demo", description=__doc__)
+    add = parser.add_argument
+    add("--model", help="a GPT-2 to fine-tune: a Hub name such as distilbert/distilgpt2, or a folder")
+    add("--text", help="a UTF-8 file to train on (default: the text of Python's help)")
+    add("--steps", type=_positive, help="optimizer steps (default: 100, or 10 with --model)")
+    add("--mesh", type=_mesh, help="DATAxMODEL, such as 4x2 (default: all devices)")
+    add("--optimizer", choices=OPTIMIZERS, default="adafactor", help="(default: adafactor)")
+    add("--microbatches", type=_positive, default=4, help="per step (default: 4)")
+    return parser.parse_args(argv)
+
+
+def run(options: argparse.Namespace, console: Console) -> None:
+    count = jax.device_count()
+    mesh = make_mesh(options.mesh or {"data": -1, "model": 2 if count >= 4 and count % 2 == 0 else 1})
+    words = text.read(options.text) if options.text else text.english()
+    if options.model:
+        with console.status("Loading the weights"):
+            config, params, tokenizer = pretrained.load(options.model)
+        tokens = np.array(tokenizer.encode(words).ids)
+    else:
+        config, params = SMALL, gpt2.init(SMALL, jax.random.key(0))
+        tokens = np.frombuffer(words.encode(), np.uint8)
+    rows, sequence = mesh.shape["data"] * options.microbatches * (1 if options.model else 2), min(config.positions, 64)
+    batches, of_rows = text.batches(tokens, rows, sequence), NamedSharding(mesh, PartitionSpec("data"))
+    optimizer = getattr(optax, options.optimizer)(OPTIMIZERS[options.optimizer][bool(options.model)])
+    console.print(
+        f"{options.model or 'A small GPT-2'}: {sum(x.size for x in jax.tree.leaves(params)):,} parameters, "
+        f"{options.optimizer}, mesh {dict(mesh.shape)} of {mesh.devices.flat[0].device_kind} devices\n"
+        f"Each step takes {rows} rows of {sequence} tokens in {options.microbatches} micro-batches"
+    )
+    with console.status("Compiling"):
+        step, params, state = train.prepare(config, params, optimizer, mesh, options.microbatches)
+        batch = jax.ShapeDtypeStruct((rows, sequence + 1), np.int32, sharding=of_rows)
+        compiled = step.lower(params, state, batch).compile()
+    steps = options.steps or (10 if options.model else 100)
+    for i in track(range(1, steps + 1), "Training", console=console, transient=True):
+        params, state, value = jax.block_until_ready(compiled(params, state, jax.device_put(next(batches), of_rows)))
+        if i in (1, steps) or i % math.ceil(steps / 10) == 0:
+            console.print(f"step {i:4}  loss {value:.4f}")
+    console.print(_costs(params, state, Measured(compiled), mesh.shape["data"]))
+
+
+def _costs(params: Any, state: Any, measured: Measured, replicas: int) -> Page:
+    def held(tree: Any) -> int:
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    trees = {"parameters": params, "optimizer state": state}
+    rows = [[name, size(held(x)), size(sum(map(nbytes, jax.tree.leaves(x))))] for name, x in trees.items()]
+    received = sum(c.bytes_received for c in measured.collectives if "data" in c.axes)
+    traffic = [[size(received), size(2 * held(params) * (replicas - 1) / replicas)]]
+    tables = [
+        Table(["", ">jaxlayout", ">unsharded optax"], rows),
+        Table([">received per step on the data axis", ">lower bound"], traffic),
+    ]
+    return Page("Bytes per device", tables)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(argv)
+    # This matters only if there turns out to be no accelerator.
+    jax.config.update("jax_num_cpu_devices", 8)
+    try:
+        run(options, Console(markup=False, highlight=False, soft_wrap=True))
+    except (LayoutError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
