@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlayout.reshard.placement import Digit, Placement, clipped, radix, spell
+from jaxlayout.reshard.placement import Digit, Placement, clipped, radix, spell, spread, unsplit
 
 _BATCH = 2**20
 
@@ -70,8 +70,13 @@ class Cells:
     @functools.cached_property
     def lower_bound(self) -> int:
         """The most target elements that any one rank lacks."""
-        kept = int(self.shared[self.src.blocks, self.dst.blocks].min() if self.tangled else self.aligned)
-        return self.dst.block_size - kept * self.size
+        if not (self.tangled and self.aligned):
+            return self.dst.block_size - self.aligned * self.size
+        kept = np.ones(self.src.devices, np.int64)
+        for segment in self.segments:
+            if segment.tangled:
+                kept *= _kept(segment, self.src.value(segment.src), self.dst.value(segment.dst))
+        return self.dst.block_size - int(kept.min()) * self.size
 
 
 def _cuts(strides: list[int]) -> list[int]:
@@ -117,3 +122,26 @@ def _before(borders: np.ndarray, digits: Sequence[Digit]) -> np.ndarray:
     whole = ((borders // first.high)[:, None] + (choices < value)) * per_value
     partial = _before(borders % first.low, rest) if rest else (borders % first.low)[:, None]
     return (whole[:, :, None] + (choices == value)[:, :, None] * partial[:, None, :]).reshape(len(borders), -1)
+
+
+def _kept(segment: Segment, src_values: np.ndarray, dst_values: np.ndarray) -> np.ndarray:
+    """For each rank, the indexes of a tangled segment in both of its blocks. Far quicker than all of ``_shared``."""
+    sides = [(segment.relative(segment.src), src_values), (segment.relative(segment.dst), dst_values)]
+    (walked, ours), (other, theirs) = sorted(sides, key=lambda side: -side[0][-1].low * radix(side[0]))
+    pairs, ranks = np.unique(ours * radix(other) + theirs, return_inverse=True)
+    first, target = spread(pairs // radix(other), walked), spread(pairs % radix(other), other)
+    outer, run = unsplit(walked, segment.digit.size)[:-1], walked[-1].low
+
+    def before(borders: np.ndarray) -> np.ndarray:
+        count, inside = borders * 0, borders >= 0
+        for at, digit in enumerate(other):
+            value, wanted = borders % digit.high // digit.low, target % digit.high // digit.low
+            count += inside * (borders // digit.high + (wanted < value)) * (digit.low // radix(other[at + 1 :]))
+            inside, borders = inside & (wanted == value), borders % digit.low
+        return count + inside * borders
+
+    kept, batch = pairs * 0, max(_BATCH // len(pairs), 1)
+    for start in range(0, radix(outer), batch):
+        starts = spread(np.arange(start, min(start + batch, radix(outer))), outer)[:, None] + first
+        kept += (before(starts + run) - before(starts)).sum(axis=0)
+    return kept[ranks]

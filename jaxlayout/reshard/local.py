@@ -15,7 +15,7 @@ from jax import lax
 from jaxlayout.errors import LayoutError
 from jaxlayout.reshard.cells import Cells
 from jaxlayout.reshard.hops import Exchange, Hop, Permutes, Round
-from jaxlayout.reshard.placement import Digit, Placement, clipped, joined, radix, spell, spread, squeezed
+from jaxlayout.reshard.placement import Digit, Placement, clipped, joined, radix, spell, spread, squeezed, unsplit
 from jaxlayout.reshard.search import Chain
 
 Shape = tuple[int, ...]
@@ -212,11 +212,10 @@ def _sorted_cells(cells: Cells, own: Placement, other: Placement, axes: Axes) ->
             "Split only the leading dimension on one side, or move the array in parts."
         )
     split = squeezed(own.digits, cells.free)
-    borders = [count, *(stride for digit in split for stride in (digit.high, digit.low)), 1]
-    unsplit = [Digit(low, high) for high, low in zip(borders[::2], borders[1::2], strict=True)]
+    rest = unsplit(split, count)
     theirs = squeezed(other.digits, cells.free)
     if count * own.devices // own.count <= _LARGEST_TABLE:
-        index = spread(np.arange(radix(unsplit)), unsplit) + spread(own.blocks[:, None], split)
+        index = spread(np.arange(radix(rest)), rest) + spread(own.blocks[:, None], split)
         return _own(np.argsort(spell(index, theirs), stable=True), axes)
-    index = spread(jnp.arange(radix(unsplit), dtype=jnp.int32), unsplit) + spread(_own(own.blocks, axes), split)
+    index = spread(jnp.arange(radix(rest), dtype=jnp.int32), rest) + spread(_own(own.blocks, axes), split)
     return jnp.argsort(spell(index, theirs), stable=True).astype(jnp.int32)

@@ -117,6 +117,12 @@ def squeezed(digits: Iterable[Digit], removed: Sequence[Digit]) -> list[Digit]:
     return [Digit(*(stride // radix(clipped(removed, 1, stride)) for stride in digit)) for digit in digits]
 
 
+def unsplit(digits: Sequence[Digit], size: int) -> list[Digit]:
+    """The digits above, between and below these, in an index that runs to ``size``."""
+    borders = [size, *(stride for digit in digits for stride in (digit.high, digit.low)), 1]
+    return [Digit(low, high) for high, low in zip(borders[::2], borders[1::2], strict=True)]
+
+
 def leading(digits: Iterable[Digit], most: int) -> list[Digit]:
     """Leading parts of ``digits`` whose sizes multiply to the largest possible divisor of ``most``."""
     taken = []

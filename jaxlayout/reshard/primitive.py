@@ -11,10 +11,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.errors import LayoutError
 from jaxlayout.layout import specs
+from jaxlayout.layout.mesh import rearranged
 from jaxlayout.layout.model import TensorLayout
 from jaxlayout.reshard import local
 from jaxlayout.reshard.placement import Placement
@@ -108,13 +109,29 @@ def _lowered(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, me
     if src.mesh.abstract_mesh == dst.mesh.abstract_mesh:
         return _on_source_mesh(x, dst.spec, src, dst, shape, memory)
     rows = _on_source_mesh(x, _rows(src, shape).spec, src, dst, shape, memory)
-    return _mapped(lambda block: block, _constrain(rows, _rows(dst, shape)), _rows(dst, shape), dst.spec)
+    return _mapped(lambda block: block, rows, _rows(dst, shape), dst.spec)
+
+
+def _lowering(ctx: Any, x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
+    """Lower on Auto axes: to retype an array for another mesh takes a constraint, at which XLA may gather it."""
+    src, dst = (NamedSharding(_auto(side.mesh), side.spec) for side in (src, dst))
+    (before,), (after,) = ctx.avals_in, ctx.avals_out
+    ctx = ctx.replace(
+        avals_in=[before.update(sharding=_typed(src, before.shape))],
+        avals_out=[after.update(sharding=_typed(dst, after.shape))],
+    )
+    with jax.sharding.use_abstract_mesh(src.mesh.abstract_mesh):
+        return mlir.lower_fun(_lowered, multiple_results=False)(ctx, x, src=src, dst=dst, shape=shape, memory=memory)
+
+
+def _auto(mesh: specs.AnyMesh) -> specs.AnyMesh:
+    return rearranged(mesh, mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Callable[[Any], Any]:
     if ranks_in(src, dst) is None:
-        return jax.jit(functools.partial(_lowered, src=src, dst=dst, shape=shape, memory=memory), out_shardings=dst)
+        return jax.jit(functools.partial(move_p.bind, src=src, dst=dst, shape=shape, memory=memory), out_shardings=dst)
     # One program cannot use two device orders, so the blocks are made on the source's mesh and then relabelled.
     blocks = jax.jit(lambda x: _on_source_mesh(x, _rows(src, shape).spec, src, dst, shape, memory))
     return lambda x: jax.make_array_from_single_device_arrays(
@@ -152,6 +169,6 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -
 
 move_p.def_impl(_impl)
 move_p.def_abstract_eval(_abstract)
-mlir.register_lowering(move_p, mlir.lower_fun(_lowered, multiple_results=False))
+mlir.register_lowering(move_p, _lowering)
 ad.deflinear2(move_p, _transpose)
 batching.fancy_primitive_batchers[move_p] = _batch

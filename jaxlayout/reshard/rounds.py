@@ -7,6 +7,7 @@ perfect matchings (Birkhoff), and each matching is one round.
 import math
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csgraph, csr_array
 
 from jaxlayout.reshard.cells import Cells
@@ -14,6 +15,8 @@ from jaxlayout.reshard.hops import Permutes, Round
 
 MOST_ROUNDS = 64
 """Past this, compile time and latency outweigh the bytes that rounds save."""
+
+_FEW_DEVICES = 128
 
 
 def schedules(cells: Cells, latency: float) -> list[Permutes]:
@@ -40,7 +43,7 @@ def schedules(cells: Cells, latency: float) -> list[Permutes]:
 
     frugal = [unit for unit in loads if unit * loads[unit] <= 2 * cells.lower_bound // cells.size] or [1]
     found = []
-    for unit in sorted(frugal, key=estimate)[:2]:
+    for unit in sorted(frugal, key=estimate)[: 2 if src.devices <= _FEW_DEVICES else 1]:
         rounds = _decompose(*_assign(cells, ranks, blocks, -(-amounts // unit), loads[unit]), loads[unit], unit)
         if rounds:
             found.append(Permutes(cells, tuple(r.width for r in rounds), tuple(rounds)))
@@ -76,10 +79,8 @@ def _decompose(owed: np.ndarray, offsets: np.ndarray, load: int, unit: int) -> l
     while load:
         weights = left[rows, columns]
         wide = weights >= width
-        borders = np.searchsorted(rows[wide], np.arange(len(ranks) + 1)).astype(np.int32)
-        graph = csr_array((wide[wide], columns[wide].astype(np.int32), borders), shape=left.shape)
-        senders = csgraph.maximum_bipartite_matching(graph, perm_type="column")
-        if senders.min() < 0:
+        senders = _matching(rows[wide], columns[wide], len(ranks))
+        if senders is None:
             width = max(min(int(weights[~wide].max()), width * 7 // 8), 1)
             continue
         pairs = ranks, senders
@@ -92,6 +93,25 @@ def _decompose(owed: np.ndarray, offsets: np.ndarray, load: int, unit: int) -> l
         owed[pairs] -= taken
         offsets[pairs] += taken
     return rounds
+
+
+def _matching(rows: np.ndarray, columns: np.ndarray, count: int) -> np.ndarray | None:
+    """A different column for each row, among these pairs.
+
+    SciPy's ``maximum_bipartite_matching`` can take minutes on such graphs, so this uses two solvers with polynomial
+    bounds: the dense one starts faster, and the sparse one scales.
+    """
+    if count <= _FEW_DEVICES:
+        missing = np.ones((count, count))
+        missing[rows, columns] = 0
+        pairs = linear_sum_assignment(missing)
+        return None if missing[pairs].any() else pairs[1]
+    ranks, source, sink = np.arange(count), 2 * count, 2 * count + 1
+    tails = np.concatenate([rows, ranks + count, np.full(count, source)], dtype=np.int32)
+    heads = np.concatenate([columns + count, np.full(count, sink), ranks], dtype=np.int32)
+    graph = csr_array((np.ones_like(tails), (tails, heads)), shape=(sink + 1, sink + 1))
+    found = csgraph.maximum_flow(graph, source, sink)
+    return found.flow.indices[found.flow.data > 0][:count] - count if found.flow_value == count else None
 
 
 def _padded(owed: np.ndarray, load: int) -> np.ndarray:

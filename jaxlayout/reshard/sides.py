@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import export
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.errors import LayoutError, warn
@@ -62,7 +63,7 @@ def both_sides(
 
 
 def is_symbolic(*shapes: Shape) -> bool:
-    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
+    return any(export.is_symbolic_dim(size) for shape in shapes for size in shape)
 
 
 def stand_in(*shapes: Shape) -> list[tuple[int, ...]]:
@@ -76,7 +77,7 @@ def stand_in(*shapes: Shape) -> list[tuple[int, ...]]:
         return values.get(name[0]) or values.setdefault(name[0], str(next(primes)))
 
     texts = [re.sub(r"\b[^\W\d]\w*\b(?!\()", value, str(shape)) for shape in shapes]
-    return [tuple(map(int, jax.export.symbolic_shape(text))) for text in texts]
+    return [tuple(map(int, export.symbolic_shape(text))) for text in texts]
 
 
 def ranks_in(src: NamedSharding, dst: NamedSharding) -> np.ndarray | None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import mesh_of
+from jax import export
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -60,6 +61,12 @@ MOVES = {
     "two all-to-alls": (on(P("a", "b")), (8, 8, 8), on(P("b", None, "a")), (8, 8, 8)),
     "halves to thirds": (on(P("a"), **SIX), (12, 4096), on(P("b"), **SIX), (12, 4096)),
     "meshes with no common axes": (on(P("a", "b"), **SIX), (6, 12), on(P("c", "d"), c=3, d=2), (6, 12)),
+    "Explicit meshes with no common axes": (
+        on(P("a", "b"), True, **SIX),
+        (6, 12),
+        on(P("c", "d"), True, c=3, d=2),
+        (6, 12),
+    ),
     "rows that do not line up": (on(P("a", "b")), (12, 8, 2048), on(P("a", "b")), (8, 12, 2048)),
     "coprime lengths": (on(P(None, "b")), (28, 44), on(P(None, "b")), (44, 28)),
     "cells sorted on the device": (on(P(None, "b")), (4 * 67, 4 * 61), on(P("a", "b")), (4 * 61, 4 * 67)),
@@ -265,9 +272,9 @@ def test_a_mesh_axis_is_factored_only_where_jax_allows_a_second_mesh(explicit):
 @pytest.mark.parametrize("spec", [P(None, "b"), P(None, "b", "a")], ids=["same blocks", "slices"])
 def test_symbolic_dimensions(explicit, spec):
     src, dst = on(P(None, None, "b"), explicit), on(spec, explicit)
-    shape = jax.export.symbolic_shape("batch, 2 * length, 16")
+    shape = export.symbolic_shape("batch, 2 * length, 16")
     move = jax.jit(lambda x: jl.reshape(x, (-1, 4, 4), dst, src=src))
-    exported = jax.export.export(move)(jax.ShapeDtypeStruct(shape, "float32", sharding=src))
+    exported = export.export(move)(jax.ShapeDtypeStruct(shape, "float32", sharding=src))
     x = jax.device_put(counting((3, 10, 16)), src)
     compiled = jax.jit(exported.call, out_shardings=dst).lower(x).compile()
     assert_holds(compiled(x), counting((30, 4, 4)), dst)
@@ -276,7 +283,7 @@ def test_symbolic_dimensions(explicit, spec):
 
 @pytest.mark.parametrize(("spec", "message"), [(P(), "needs every size to be known"), (P("a", "b"), "symbolic size")])
 def test_symbolic_dimensions_cannot_move_or_be_split(spec, message):
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16"), "float32")
+    x = jax.ShapeDtypeStruct(export.symbolic_shape("n, 16"), "float32")
     with pytest.raises(jl.LayoutError, match=message):
         jax.eval_shape(lambda x: jl.redistribute(x, on(spec), src=on(P(None, "b"))), x)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jaxlayout as jl
 from jaxlayout import TensorLayout
 from jaxlayout.layout.model import device_count, from_axes
-from jaxlayout.reshard import choose, search
+from jaxlayout.reshard import choose, rounds, search
 from jaxlayout.reshard.cells import Cells
 from jaxlayout.reshard.hops import Exchange, Permutes
 from jaxlayout.reshard.placement import Placement
@@ -150,6 +150,15 @@ def test_no_more_bytes_than_mindspore():
 def test_a_thousand_devices_and_terabytes(shape):
     r = jl.route(TensorLayout((32, 32), (1, 0), shape), TensorLayout((8, 128), (0, 1), shape[::-1]))
     assert 0 < r.bytes_received <= 2.01 * 4 * math.prod(shape) // 1024
+
+
+@pytest.mark.parametrize("few", [0, 128], ids=["sparse solver", "dense solver"])
+def test_rounds_between_crossing_borders_come_near_the_bound(few, monkeypatch):
+    monkeypatch.setattr(rounds, "_FEW_DEVICES", few)
+    src, dst = TensorLayout((2, 3, 4), (1, (2, 0)), (24, 48)), TensorLayout((2, 3, 4), ((2, 0), 1), (24, 48))
+    chain = search.cheapest(Placement.of(src), Placement.of(dst), 2**14)
+    assert chain.received <= 1.2 * lacking(src, dst) and chain.hops[0].schedule
+    assert_delivers(chain, src, dst)
 
 
 def test_lengths_too_unrelated_to_count_go_by_way_of_contiguous_blocks(monkeypatch):
