@@ -244,7 +244,7 @@ def main() -> None:
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--tpu", action="store_const", const="tpu", dest="mode", default="cpu")
     modes.add_argument("--time", action="store_const", const="time", dest="mode", default="cpu")
-    parser.add_argument("--count", type=int, help="random problems: 200, 60 with --tpu, 30 with --time")
+    parser.add_argument("--count", type=int, help="random problems: 200, 40 with --tpu, 30 with --time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--problems", type=Path, help='a JSON file {"cases": [{"src": ..., "dst": ...}]} to use instead'
@@ -257,8 +257,8 @@ def main() -> None:
         for problem in json.load(sys.stdin):
             print(json.dumps(measure(problem, *args.child)), flush=True)
         return
-    count = args.count or {"cpu": 200, "tpu": 60, "time": 30}[args.mode]
-    drawn = random_problems(count, args.seed, [8] if args.mode == "time" else list(MESHES))
+    count = args.count or {"cpu": 200, "tpu": 40, "time": 30}[args.mode]
+    drawn = random_problems(count, args.seed, {"cpu": [*MESHES], "tpu": [*SLICES], "time": [8]}[args.mode])
     real = [{"src": src, "dst": dst} for src, dst in REAL.values()]
     print(
         {"cpu": "CPU compile", "tpu": "TPU v5e compile", "time": "CPU run"}[args.mode]

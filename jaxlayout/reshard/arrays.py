@@ -67,6 +67,7 @@ def reshape(
 
 def _per_leaf(what: str, sides: Any, x: Any) -> list[Any]:
     """One entry of ``sides``, a prefix of the tree ``x``, for each leaf."""
+    structure: Any
     given, structure = jax.tree.flatten(sides, is_leaf=lambda s: s is None or isinstance(s, Side))
     try:
         parts = structure.flatten_up_to(x)

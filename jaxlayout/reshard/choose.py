@@ -70,7 +70,7 @@ def choose(
     """The pair with the least communication, then the least latency, then the least local work, then the first."""
     if not producers or not consumers:
         raise LayoutError("There is no layout to choose from. Give each side at least one candidate.")
-    return min(itertools.product(producers, consumers), key=lambda pair: _merit(*pair, itemsize, backward))
+    return min(itertools.product(producers, consumers), key=lambda pair: _merit(pair[0], pair[1], itemsize, backward))
 
 
 def _merit(src: TensorLayout, dst: TensorLayout, itemsize: float, backward: bool) -> tuple[int, int, int]:

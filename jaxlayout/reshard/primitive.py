@@ -141,6 +141,8 @@ def _compiled(src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int 
 
 def _impl(x: Any, *, src: NamedSharding, dst: NamedSharding, shape: Shape, memory: int | None) -> Any:
     src, dst = (s if isinstance(s.mesh, Mesh) else NamedSharding(x.sharding.mesh, s.spec) for s in (src, dst))
+    if not x.size:  # Some versions of XLA refuse to shard an empty result.
+        return jax.device_put(np.zeros(shape, x.dtype), dst)
     with jax.disable_jit(False):
         return _compiled(src, dst, shape, memory)(jax.device_put(x, src))
 

@@ -33,7 +33,7 @@ class Step(NamedTuple):
     bytes_received: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Route(Drawable):
     """How an array gets from one layout to another. ``route`` makes one; all figures are bytes per device."""
 
@@ -41,7 +41,7 @@ class Route(Drawable):
     dst: TensorLayout
     dtype: np.dtype
     memory: int | None
-    _chain: Chain = field(compare=False, repr=False)
+    _chain: Chain = field(compare=False)
 
     def _bytes(self, elements: int) -> int:
         return 0 if 0 in self.src.tensor_shape else elements * self.dtype.itemsize
@@ -86,6 +86,8 @@ class Route(Drawable):
 
     def __str__(self) -> str:
         return str(self._steps_page())
+
+    __repr__ = __str__
 
     def _page(self) -> Page:
         page = self._steps_page()
@@ -167,7 +169,7 @@ def memory_limit(memory: Any) -> int | None:
         return None
     if isinstance(memory, bool) or not isinstance(memory, Real) or not 1 <= float(memory) < math.inf:
         raise LayoutError(f"memory must be a positive number of bytes per device, such as 2e9, not {memory!r}.")
-    return math.floor(memory)
+    return int(float(memory))
 
 
 def _dtype(dtype: Any) -> np.dtype:

@@ -53,6 +53,7 @@ def both_sides(
                 f"{name} is laid out as {own.spec} on {dict(own.mesh.shape)}, not as src says. Correct src or omit it."
             )
         source = source or said
+    target: NamedSharding | None
     if dst is not None:
         target = resolved("dst", dst, shape, after, source.mesh if source else context)
     else:

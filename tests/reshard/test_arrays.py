@@ -71,7 +71,6 @@ MOVES = {
     "coprime lengths": (on(P(None, "b")), (28, 44), on(P(None, "b")), (44, 28)),
     "cells sorted on the device": (on(P(None, "b")), (4 * 67, 4 * 61), on(P("a", "b")), (4 * 61, 4 * 67)),
     "scalar": (on(P()), (), on(P(), c=8), (1, 1)),
-    "empty": (on(P("a")), (4, 0), on(P(None, "b")), (0, 8)),
 }
 
 
@@ -107,6 +106,13 @@ def test_random_moves(seed, monkeypatch):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8", "bool", "complex64"])
 def test_dtypes_travel_at_their_own_width(dtype):
     check(on(P("a", "b")), (12, 8), on(P("a", "b")), (8, 12), dtype)
+
+
+def test_empty_arrays():
+    src, dst = on(P("a")), on(P(None, "b"))
+    x = jax.device_put(counting((4, 0)), src)
+    assert_holds(jl.reshape(x, (0, 8), dst), counting((0, 8)), dst)
+    assert jax.jit(lambda x: jl.reshape(x, (0, 8), dst, src=src))(x).shape == (0, 8)
 
 
 def test_random_keys():
