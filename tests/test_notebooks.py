@@ -1,0 +1,144 @@
+"""The notebooks are executed at their reduced size, and their results checked in the kernel that made them."""
+
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
+TOUR, FINE_TUNE, FIT = NAMES
+
+
+def code_cells(name):
+    cells = json.loads((FOLDER / f"{name}.ipynb").read_text(encoding="utf-8"))["cells"]
+    return [cell for cell in cells if cell["cell_type"] == "code"]
+
+
+@pytest.fixture
+def execute(monkeypatch, tmp_path):
+    """Run a notebook and then ``checks``, in a new kernel. Gives the data that each code cell displayed."""
+    monkeypatch.setenv("JAXLAYOUT_NOTEBOOK_SIZE", "small")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+
+    def run(name, checks="", edit=None):
+        import nbclient
+        import nbformat
+
+        book = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+        cells = [cell for cell in book.cells if cell.cell_type == "code"]
+        if edit:
+            (cell,) = (cell for cell in cells if edit[0] in cell.source)
+            cell.source = cell.source.replace(*edit)
+        book.cells.append(nbformat.v4.new_code_cell(checks))
+        nbclient.execute(book, cwd=str(tmp_path), timeout=600)
+        outputs = [output for cell in cells for output in cell.outputs]
+        assert not [output.text for output in outputs if "LayoutWarning" in output.get("text", "")]
+        return [output.data for output in outputs if "data" in output]
+
+    return run
+
+
+def count(shown, kind):
+    return sum(kind in data for data in shown)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_outputs_are_committed(name):
+    assert all(not cell["outputs"] and cell["execution_count"] is None for cell in code_cells(name))
+
+
+@pytest.mark.parametrize("name", NAMES)
+class TestInstalling:
+    @pytest.fixture
+    def install(self, name, monkeypatch):
+        """Run the two setup cells, with a stand-in for pip. Gives the commands that they ran."""
+
+        def run(source, found=None, error=""):
+            commands = []
+
+            def pip(command, **_):
+                commands.append(command)
+                return subprocess.CompletedProcess(command, bool(error), "", error)
+
+            setting, installing = ("".join(cell["source"]) for cell in code_cells(name)[:2])
+            with monkeypatch.context() as patch:
+                patch.setattr(subprocess, "run", pip)
+                patch.setattr(importlib.util, "find_spec", lambda _: found)
+                exec(setting.replace('""', repr(source), 1) + "\n" + installing, {})
+            return commands
+
+        return run
+
+    def test_nothing_is_installed_when_jaxlayout_imports(self, install):
+        assert install("git+file:///a/repository", importlib.util.find_spec("jaxlayout")) == []
+
+    def test_the_runtimes_jax_is_pinned(self, install, name):
+        (command,) = install("git+file:///a/repository")
+        extra = "[pretrained]" if name == FINE_TUNE else ""
+        assert f"jaxlayout{extra} @ git+file:///a/repository" in command
+        assert {f"{package}=={importlib.metadata.version(package)}" for package in ("jax", "jaxlib")} < set(command)
+
+    def test_a_clone_in_the_working_folder_is_not_taken_for_the_package(self, install, tmp_path, monkeypatch):
+        (tmp_path / "jaxlayout").mkdir()
+        monkeypatch.chdir(tmp_path)
+        (command,) = install("jaxlayout", importlib.machinery.PathFinder.find_spec("jaxlayout", [str(tmp_path)]))
+        assert any(word.endswith(f"@ {(tmp_path / 'jaxlayout').resolve().as_uri()}") for word in command)
+
+    def test_an_unset_source_says_what_to_set(self, install):
+        with pytest.raises(RuntimeError, match="Set SOURCE"):
+            install("")
+
+    def test_a_failure_of_pip_stops_the_notebook(self, install):
+        with pytest.raises(RuntimeError, match="ResolutionImpossible"):
+            install("git+file:///a/repository", error="ResolutionImpossible")
+
+
+@pytest.mark.slow
+def test_the_tour(execute):
+    checks = """
+assert [a.kind for a in usual.advice] == ["loop-reduction"] and not deferred.advice
+assert deferred.bytes_received < usual.bytes_received / 4
+assert all(abs(x).max() < 1e-5 for x in jax.tree.leaves(difference))
+assert route.bytes_received == route.lower_bound
+"""
+    assert count(execute(TOUR, checks), "text/html") == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [4, 1])
+def test_fine_tuning(execute, devices):
+    checks = f"""
+assert mesh.size == {devices}
+assert np.isfinite(losses).all() and held_out_losses[STEPS] < held_out_losses[0]
+assert states["AdaFactor"] < states["AdamW"] / 100
+assert reports[16].peak_bytes < reports[1].peak_bytes / 2
+"""
+    assert count(execute(FINE_TUNE, checks, ("VIRTUAL_DEVICES = 4", f"VIRTUAL_DEVICES = {devices}")), "image/png") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is not None, reason="libtpu is installed")
+def test_fitting_without_libtpu_says_what_to_install(execute):
+    from nbclient.exceptions import CellExecutionError
+
+    with pytest.raises(CellExecutionError) as raised:
+        execute(FIT)
+    assert f'pip install "jax[tpu]=={importlib.metadata.version("jax")}"' in raised.value.evalue
+
+
+@pytest.mark.tpu
+def test_fitting_ends_with_the_plan(execute):
+    checks = """
+assert len(reports) == 6 and all(r.fits and r.chip == "v5e" for r in reports.values())
+plain, zero, fsdp = ([a.bytes_per_device for a in reports[largest, layout].arguments] for layout in LAYOUTS)
+assert fsdp[0] < zero[0] == plain[0] and zero[1] < plain[1]
+assert plan.peak_bytes <= reports[largest, "FSDP"].memory
+"""
+    shown = execute(FIT, checks)
+    assert count(shown, "image/png") == 2
+    assert "Plan for step" in shown[-1]["text/html"]
