@@ -291,6 +291,7 @@ _TABLE: dict[str, Callable[..., Rule]] = {
     "pad": _pad,
     "qr": _matrix("mn", "m. .n ."),
     "random_bits": lambda op, **_: _aligned(op, indexed=range(_ndim(op), len(op.outputs[0].shape))),
+    "redistribute": _reshape,
     "reduce": _reduce_any,
     "reshape": _reshape,
     "rev": lambda op, dimensions, **_: _aligned(op, whole=dimensions),
@@ -305,8 +306,8 @@ _TABLE: dict[str, Callable[..., Rule]] = {
 
 _LINEAR_IN_ALL = "add add_any concatenate pad stack sub"
 _LINEAR_IN_FIRST = """
-    broadcast_in_dim conj convert_element_type copy cumsum div dynamic_slice gather imag name neg real reduce_sum
-    reduce_window_sum reshape reshard rev sharding_constraint slice split squeeze tile transpose unstack
+    broadcast_in_dim conj convert_element_type copy cumsum div dynamic_slice gather imag name neg real redistribute
+    reduce_sum reduce_window_sum reshape reshard rev sharding_constraint slice split squeeze tile transpose unstack
 """
 _LINEAR: dict[str, Callable[[int], Sequence[Sequence[int]]]] = {
     **dict.fromkeys(_LINEAR_IN_ALL.split(), lambda count: [range(count)]),

@@ -1,50 +1,70 @@
-"""Replaying a step with a plan's layouts. Only constraints and barriers are added, so no value can change."""
+"""Replaying a step with a plan's layouts. Only moves and barriers are added, so no value can change."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.walk import replay
+from jaxlayout.layout.model import TensorLayout
 from jaxlayout.layout.specs import constrain, spec_of
+from jaxlayout.planner.explicit import is_sealed, run_untyped
 from jaxlayout.planner.moves import Dims
 from jaxlayout.planner.problem import Layouts
+from jaxlayout.reshard.arrays import redistribute
+from jaxlayout.reshard.choose import traffic
 
 
-def apply(graph: Graph, args: Sequence[Any], layouts: Layouts, mesh: Mesh) -> list[Any]:
-    """The graph's outputs. Call it where every axis of the mesh is Auto."""
-    copies: dict[tuple[Value, tuple[Dims, ...]], Any] = {}
+def convert(x: Any, chain: Sequence[Dims], mesh: Mesh) -> Any:
+    """Take ``x`` through a chain of layouts, or by a route from the first to the last where that moves less."""
+    shardings = [NamedSharding(mesh, spec_of(dims)) for dims in chain]
+    if len(chain) > 2 and jnp.issubdtype(x.dtype, jnp.number):
+        layouts, size = [TensorLayout.from_sharding(sharding, x.shape) for sharding in shardings], x.dtype.itemsize
+        steps = sum(traffic(a, b, size).bytes_received for a, b in itertools.pairwise(layouts))
+        if traffic(layouts[0], layouts[-1], size).bytes_received < 0.9 * steps:
+            return redistribute(x, shardings[-1], src=shardings[0])
+    for sharding in shardings:
+        x = constrain(x, sharding)
+    return x
 
-    def place(x: Any, dims: Dims) -> Any:
-        return constrain(x, NamedSharding(mesh, spec_of(dims)))
+
+def apply(graph: Graph, args: Sequence[Any], layouts: Layouts, mesh: Mesh, typed: bool) -> list[Any]:
+    """The graph's outputs. Call it where every axis of the mesh is Auto, even if it was ``typed`` on Explicit ones."""
+    copies: dict[tuple[Any, ...], Any] = {}
+
+    def once(x: Any, value: Value, *chains: tuple[Dims, ...]) -> Any:
+        if (value, *chains) not in copies:
+            copies[value, *chains] = convert(x, chains[-1], mesh)
+        return copies[value, *chains]
 
     def written(values: Sequence[Value], xs: Sequence[Any]) -> list[Any]:
-        return [place(x, layouts.writes[v]) if v in layouts.writes else x for v, x in zip(values, xs, strict=True)]
+        pairs = zip(values, xs, strict=True)
+        return [convert(x, [layouts.writes[value]], mesh) if value in layouts.writes else x for value, x in pairs]
 
     def read(owner: Op | Graph, values: Sequence[Value], operands: Sequence[Any]) -> list[Any]:
         xs = list(operands)
         for i, value in enumerate(values):
-            chain, again = layouts.reads.get((owner, i), ((), None))
-            for step in range(len(chain[:again])):
-                if (key := (value, chain[: step + 1])) not in copies:
-                    copies[key] = place(xs[i], chain[step])
-                xs[i] = copies[key]
-            if again is not None:
-                # The barrier hides that this gather was done before, and holds it back until the op's turn.
-                xs = jax.lax.optimization_barrier(xs)
-                for dims in chain[again:]:
-                    xs[i] = place(xs[i], dims)
+            if conversion := layouts.reads.get((owner, i)):
+                shared, own, again = conversion
+                xs[i] = once(xs[i], value, shared)
+                if again:  # The barrier hides that this gather was done before, and holds it back until the op's turn.
+                    xs = jax.lax.optimization_barrier(xs)
+                xs[i] = convert(xs[i], own, mesh) if again else once(xs[i], value, shared, own)
         return xs
 
     def run(op: Op, xs: list[Any]) -> list[Any]:
         with op.context():
             xs = read(op, op.inputs, xs)
-        if op.name == "shard_map":
+        if typed and (is_sealed(op) or not op.bodies):
+            results = run_untyped(op, xs, mesh)
+        elif op.name == "shard_map":
             results = op.apply(*xs)
         else:
-            results = op.rebuild(xs, lambda body, inputs: apply(body, inputs, layouts, mesh))
+            results = op.rebuild(xs, lambda body, inputs: apply(body, inputs, layouts, mesh, typed))
         with op.context():
             return written(op.outputs, results)
 

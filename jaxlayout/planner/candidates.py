@@ -146,7 +146,9 @@ class Candidates:
             for read in task.reads:
                 if flow := flows.get(read.value):
                     end = self.end(task, read.factors, partial=task.defers)
-                    as_written = end == flow.source or not (read.value.shape or flow.source.partial)
+                    as_written = (
+                        end == flow.source or task.name == "free" or not (read.value.shape or flow.source.partial)
+                    )
                     (flow.local if as_written else flow.targets.setdefault(end, [])).append((task, read))
         for value, flow in flows.items():
             if len(flow.targets) > 1:

@@ -21,6 +21,8 @@ class Tables(Protocol):
 
     def moved(self, value: Value, source: End, target: End) -> np.ndarray: ...
 
+    def waiting(self, value: Value, source: End, target: End) -> np.ndarray: ...
+
 
 class Held(NamedTuple):
     first: int
@@ -121,11 +123,10 @@ class Memory:
             if first <= last:
                 yield Held(first, last, (source.node.variable, target.node.variable), shares, value.nbytes)
 
-        # A conversion that shrinks a value runs early, and one that grows it runs late.
         first, last = min(span[0] for span in spans.values()), max(span[1] for span in spans.values())
         source, near = flow.source, flow.hub or next(iter(spans))
         yield from pair(first, min(last, kept), source, near, tables.moved(value, source, near))
-        yield from pair(kept + 1, first - 1, source, near, np.minimum.outer(tables.shares(source), tables.shares(near)))
+        yield from pair(kept + 1, first - 1, source, near, tables.waiting(value, source, near))
         if kept < last:
             yield Held(max(first, kept + 1), last, (near.node.variable,), tables.shares(near), value.nbytes)
         for target, span in spans.items() if flow.hub else ():

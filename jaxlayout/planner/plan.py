@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxlayout import chips
-from jaxlayout.costs.compiling import Refusal, _attempt
+from jaxlayout.costs.compiling import Refusal, compile_or_refuse
 from jaxlayout.costs.measure import Measured
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.errors import LayoutError, integer
@@ -114,20 +114,20 @@ def plan(
     shown = Progress(progress)
     with shown.stage("tracing the step and costing its candidates"):
         step = Step(fn, args, mesh, carry, bool(donate))
-        tasks = Tasks(step.graph, Moves(axes, figures), step.carried, step.pins)
+        tasks = Tasks(step.graph, Moves(axes, figures), step.carried, step.pins, step.typed)
         problem = Problem(tasks, scatters=device.platform != "cpu", donate=bool(donate))
     jitted = {}
 
     def verify(layouts: Layouts) -> Verdict:
         jitted[id(layouts)] = step.jit(layouts)
-        return _verdict(jitted[id(layouts)].lower(*step.shapes), figures)
+        return verdict(jitted[id(layouts)].lower(*step.shapes), figures)
 
     best = Search(problem, verify, time_limit, shown).run(budget)
     return Plan(step, tasks, best, budget, jitted[id(best.layouts)])
 
 
-def _verdict(lowered: jax.stages.Lowered, chip: chips.Chip) -> Verdict:
-    compiled = _attempt(lowered, None)
+def verdict(lowered: jax.stages.Lowered, chip: chips.Chip) -> Verdict:
+    compiled = compile_or_refuse(lowered, dump=False)
     if isinstance(compiled, Refusal):
         return Verdict(max(compiled.needed, (compiled.available or 0) + 1), 0, 0, math.inf)
     found = Measured(compiled)

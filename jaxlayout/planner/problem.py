@@ -19,10 +19,12 @@ _FAR = 6
 
 
 class Conversion(NamedTuple):
-    chain: tuple[Dims, ...]
-    """The layouts to ask for in turn."""
-    again: int | None = None
-    """For a gather that repeats an earlier one so as not to hold its result: from which step of the chain."""
+    """Two chains of layouts, each starting with the one that the value then has."""
+
+    shared: tuple[Dims, ...]
+    own: tuple[Dims, ...]
+    again: bool = False
+    """Whether ``own`` repeats an earlier gather, so as not to hold its result meanwhile."""
 
 
 class Layouts(NamedTuple):
@@ -54,6 +56,13 @@ class Problem:
         """The share that a conversion's result adds: none where it is a part of what the device has."""
         return (self._seconds(value, source, target) > 1e-15) * self.shares(target)
 
+    def waiting(self, value: Value, source: End, target: End) -> np.ndarray:
+        """The share held until the first read. A conversion that shrinks a value runs early, unless it is an
+        all-reduce, which XLA holds back to combine it with others."""
+        late = [bool(s.partial) and not self._array(value).scatters for s in self.candidates.states(source)]
+        own = self.shares(source)[:, None]
+        return np.where(np.array(late)[:, None], own, np.minimum(own, self.shares(target)))
+
     def layouts(self, choice: Sequence[int]) -> Layouts:
         def state(end: End) -> State:
             return self.candidates.states(end)[choice[end.node.variable]]
@@ -63,7 +72,7 @@ class Problem:
         for task in self.tasks.order:  # where propagation cannot be trusted to find the layout, even if none changes
             for read in task.reads if not task.light or (task.op and task.op.bodies) else ():
                 if read.value.shape and task.name != "free":
-                    reads[read.slot] = Conversion((state(self.candidates.end(task, read.factors)).dims,))
+                    reads[read.slot] = Conversion((), (state(self.candidates.end(task, read.factors)).dims,))
         for value, flow in self.candidates.flows.items():
             array, start = self._array(value), state(flow.source)
             if not value.shape or not flow.targets:
@@ -72,11 +81,14 @@ class Problem:
             writes[value] = shared[0]
             gathers: dict[tuple[Dims, ...], Task] = {}
             for target, uses in flow.targets.items():
-                chain = shared + (self.moves.chain(array, state(flow.hub), state(target))[1:] if flow.hub else ())
-                chain = chain[: chain.index(chain[-1]) + 1]
-                grows = len(chain) > len(shared) and self.moves.pieces(chain[-1]) < self.moves.pieces(shared[-1])
-                again = grows and self.memory.products_between(gathers.setdefault(chain, uses[0][0]), uses[0][0]) > _FAR
-                reads |= {read.slot: Conversion(chain[1:], len(shared) - 1 if again else None) for _, read in uses}
+                own = self.moves.chain(array, state(flow.hub), state(target)) if flow.hub else shared[-1:]
+                if own[-1] == shared[0]:
+                    conversion = Conversion((), own[-1:])
+                else:
+                    gap = self.memory.products_between(gathers.setdefault(own, uses[0][0]), uses[0][0])
+                    grows = self.moves.pieces(own[-1]) < self.moves.pieces(own[0])
+                    conversion = Conversion(shared, own, grows and gap > _FAR)
+                reads |= {read.slot: conversion for _, read in uses}
         arguments = [state(self.candidates.end(task, task.writes[0].factors)).dims for task in self.tasks.arguments]
         ends = [task for task in self.tasks.arguments + self.tasks.results if task.reads]
         return Layouts(arguments, [state(self.candidates.end(t, t.reads[0].factors)).dims for t in ends], writes, reads)

@@ -14,7 +14,9 @@ from scipy import optimize, sparse
 Key = tuple[int, ...]
 
 FIRST_COLUMNS = 3000
-"""The columns that the first integer solve gets; a program no larger than this is solved exactly."""
+"""The columns that the first integer solve gets."""
+EXACT_COLUMNS = 500
+"""A program no larger than this is solved exactly."""
 GAP = 0.003
 """A larger program is done when its answer is this close to the bound."""
 
@@ -64,19 +66,20 @@ def solve(
         return None
     floor, reduced, used = relaxed
     enough = min(deadline, time.monotonic() + patience)
-    exact = len(reduced) <= FIRST_COLUMNS
+    exact = len(reduced) <= min(EXACT_COLUMNS, FIRST_COLUMNS)
+    gap = GAP if exact or limit is not None else 10 * GAP  # loads are only estimates
     order = np.argsort(np.where(used, -1, reduced), kind="stable")
     width, best, bound = max(FIRST_COLUMNS, 2 * int(used.sum())), None, floor
     while True:
         columns, rest = np.sort(order[:width]), reduced[order[width:]]
         whole = not exact and best is None and np.all(matrix.point[used & matrix.binary] > 1 - 1e-6)
         until = min(deadline, time.monotonic() + patience) if best is None else enough
-        found = (matrix.point, floor) if whole else matrix.integer(columns, 0 if exact else GAP / 2, until)
+        found = (matrix.point, floor) if whole else matrix.integer(columns, 0 if exact else gap / 2, until)
         bound = max(bound, min(found[1], floor + rest.min(initial=np.inf)))
         if found[0] is not None and (best is None or matrix.cost @ found[0] < matrix.cost @ best):
             best = found[0]
         value = np.inf if best is None else matrix.cost @ best
-        if not len(rest) or bound >= value * (1 - GAP) or time.monotonic() > (deadline if best is None else enough):
+        if not len(rest) or bound >= value * (1 - gap) or time.monotonic() > (deadline if best is None else enough):
             break
         width = min(3 * width, max(width + 1, int((reduced < value - floor).sum() + used.sum())))
     if best is None:
@@ -133,6 +136,8 @@ class _Matrix:
 
     def relax(self, deadline: float) -> tuple[float, np.ndarray, np.ndarray] | None:
         """The relaxation's value, each column's reduced cost, and the columns that it uses."""
+        if time.monotonic() >= deadline - 1e-3:
+            raise TimeoutError
         result = optimize.linprog(
             self.cost,
             A_ub=self.loads,
@@ -140,7 +145,7 @@ class _Matrix:
             A_eq=self.equal,
             b_eq=self.ones,
             bounds=np.stack([0 * self.cost, self.upper], 1),
-            options={"time_limit": max(deadline - time.monotonic(), 1e-3)},
+            options={"time_limit": deadline - time.monotonic()},
         )
         if result.status == 1:
             raise TimeoutError
@@ -153,6 +158,7 @@ class _Matrix:
 
     def integer(self, columns: np.ndarray, gap: float, deadline: float) -> tuple[np.ndarray | None, float]:
         """The best point found that uses only ``columns``, and a bound on the cost of any such point."""
+        # Presolve can run for minutes on these programs, and never looks at the time limit.
         result = optimize.milp(
             self.cost[columns],
             integrality=self.binary[columns],
@@ -161,7 +167,7 @@ class _Matrix:
                 optimize.LinearConstraint(self.equal[:, columns], self.ones, self.ones),
                 optimize.LinearConstraint(self.loads[:, columns], -np.inf, 0),
             ],
-            options={"mip_rel_gap": gap, "time_limit": max(deadline - time.monotonic(), 0.1)},
+            options={"presolve": False, "mip_rel_gap": gap, "time_limit": max(deadline - time.monotonic(), 0.1)},
         )
         if result.x is None:
             return None, np.inf if result.status == 2 else 0.0

@@ -47,13 +47,15 @@ class Progress:
     def stage(self, text: str) -> Iterator[None]:
         elapsed = time.monotonic() - self._start
         line = f"jaxlayout.plan [{elapsed:4.0f} s] {text}"
-        timer = threading.Timer(max(_QUIET_SECONDS - elapsed, 0.2), lambda: print(line, file=sys.stderr, flush=True))
+        timer = threading.Timer(max(_QUIET_SECONDS - elapsed, 0), lambda: print(line, file=sys.stderr, flush=True))
         if self._enabled:
             timer.start()
         try:
             yield
         finally:
             timer.cancel()
+            if self._enabled:
+                timer.join()
 
 
 class Search:

@@ -31,9 +31,19 @@ class Step:
         self.in_tree = jax.tree.structure(tuple(args))
         self.shapes = self.in_tree.unflatten(map(_shape, self.leaves))
         self.carried = len(jax.tree.leaves(self.shapes[:carry]))
-        with self._auto():
-            # A new function each time, because JAX would reuse a trace made before the step's globals changed.
-            self.graph, results = trace(lambda *xs: fn(*xs), *self.shapes)
+        self.typed = False
+        """Whether the step names Explicit axes itself, and so could not be traced on Auto ones."""
+        try:
+            with self._auto():
+                self.graph, results = trace(lambda *xs: fn(*xs), *self.shapes)
+        except ValueError:
+            if not specs.explicit_axes(mesh):
+                raise
+            self.typed = True
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                placed = [NamedSharding(mesh, pin or PartitionSpec()) for pin in self.pins]
+                shapes = self.in_tree.unflatten(map(_shape, self.leaves, placed))
+                self.graph, results = trace(lambda *xs: fn(*xs), *shapes)
         self.out_tree = jax.tree.structure(results)
         _check_carry(self.names, self.shapes[:carry], results)
 
@@ -52,7 +62,7 @@ class Step:
 
         def replay(*xs: Any) -> list[Any]:
             with self._auto():
-                return apply(self.graph, xs, layouts, self.mesh)
+                return apply(self.graph, xs, layouts, self.mesh, self.typed)
 
         def planned(*args: Any) -> Any:
             xs = jax.tree.leaves(args)
@@ -122,13 +132,13 @@ def _kind(x: Any) -> str:
     return f"{x.dtype}{list(x.shape)}"
 
 
-def _shape(leaf: Leaf) -> jax.ShapeDtypeStruct:
+def _shape(leaf: Leaf, sharding: NamedSharding | None = None) -> jax.ShapeDtypeStruct:
     if not (is_array(leaf.value) or isinstance(leaf.value, int | float | complex)):
         raise LayoutError(
             f"{leaf.name} is {leaf.value!r}, which is no array, shape or number. Close over it instead of passing it."
         )
     aval = jax.typeof(leaf.value)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def _pin(leaf: Leaf, mesh: Mesh) -> PartitionSpec | None:

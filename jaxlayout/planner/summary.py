@@ -72,9 +72,8 @@ def page(step: Step, tasks: Tasks, attempt: Attempt, budget: int | None, found: 
     parts += [Note(f"{text} has no dimension rule, so it is replicated.", "warning", "unknown") for text in unknown]
     if found:
         lines = [f"    {_literal(pattern)}: P({', '.join(map(repr, spec))})," for pattern, spec in found.items()]
-        parts.append(
-            Note("\n".join([f"# for jl.param_shardings({step.names[0]}, mesh, rules)", "rules = {", *lines, "}"]))
-        )
+        heading = f"# for jl.param_shardings({step.names[0]}, mesh, rules)"
+        parts.append(Note("\n".join([heading, "rules = {", *lines, "}"]), code=True))
     mesh = " × ".join(f"{name}={count}" for name, count in step.mesh.shape.items())
     return Page(f"Plan for {step.name}", parts, f"{mesh}, {_time(verdict.seconds)}, {size(verdict.peak_bytes)}")
 

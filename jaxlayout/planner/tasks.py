@@ -22,7 +22,15 @@ Slot = tuple[Op | Graph, int]
 
 LOOPS = ("scan", "while")
 PRODUCTS = ("dot_general", "conv_general_dilated")
-_VIEWS = ("broadcast_in_dim", "optimization_barrier", "reshape", "sharding_constraint", "squeeze", "transpose")
+_VIEWS = (
+    "broadcast_in_dim",
+    "optimization_barrier",
+    "reshape",
+    "reshard",
+    "sharding_constraint",
+    "squeeze",
+    "transpose",
+)
 
 
 class Read(NamedTuple):
@@ -61,9 +69,14 @@ class Task:
 class Tasks:
     """The tasks of a graph that matter, in the order that they run."""
 
-    def __init__(self, graph: Graph, moves: Moves, carried: int, specs: Sequence[PartitionSpec | None]) -> None:
-        """The first ``carried`` inputs come back as outputs. ``specs`` pins the inputs that have one."""
-        self.moves = moves
+    def __init__(
+        self, graph: Graph, moves: Moves, carried: int, specs: Sequence[PartitionSpec | None], typed: bool
+    ) -> None:
+        """The first ``carried`` inputs come back as outputs. ``specs`` pins the inputs that have one.
+
+        ``typed`` says that the graph was traced on Explicit axes.
+        """
+        self.moves, self._typed = moves, typed
         self.order: list[Task] = []
         self.free: set[Value] = set()
         """Values made from constants and scalars. Each reader makes the piece that it needs, so they have no layout."""
@@ -118,7 +131,11 @@ class Tasks:
     def _visit(self, graph: Graph, trips: int) -> None:
         for op in graph.ops:
             if op.name == "shard_map":
-                self._manual(op, trips)
+                self._fixed(op, trips, [*op.params["in_specs"], *op.params["out_specs"]])
+            elif op.name.startswith("custom_") and self._typed:
+                self._fixed(op, trips, [value.aval.sharding.spec for value in op.inputs + op.outputs])
+            elif op.name == "redistribute":  # it lies between two constraints of its own
+                self._leave(Read(op.inputs[0], (), (op, 0), trips), op.outputs)
             elif op.bodies:
                 self._enter(op, trips)
             else:
@@ -131,7 +148,8 @@ class Tasks:
         writes = [Write(v, row) for v, row in zip(op.outputs, found.outputs, strict=True)]
         light = found.known and op.name not in (*PRODUCTS, "gather") and not op.name.startswith("scatter")
         options: dict[str, Any] = {"op": op, "view": op.name in _VIEWS, "light": light}
-        if isinstance(sharding := op.params.get("sharding"), NamedSharding) and op.name == "sharding_constraint":
+        sharding = op.params.get("sharding" if op.name == "sharding_constraint" else "dst_sharding")
+        if isinstance(sharding, NamedSharding):
             pins = self.pins(sharding.spec, op.inputs[0].shape)
             loose = op.params.get("unconstrained_dims", ())
             pinned = {f: pins[d] for d, f in enumerate(found.inputs[0]) if d in pins and d not in loose}
@@ -149,11 +167,16 @@ class Tasks:
             flops = 0 if options["view"] else trips * _flops(op)
             self.order.append(self.make(op.name, reads, writes, sizes, reduced=found.reduced, flops=flops, **options))
 
-    def _manual(self, op: Op, trips: int) -> None:
-        """A ``shard_map`` has chosen already. Only what it asks of its neighbours matters."""
+    def _leave(self, read: Read, values: Sequence[Value]) -> None:
+        """Pass a value on with no layout."""
+        self.free.update(values)
+        self.order.append(Task("free", [read], [Write(value, ()) for value in values], {}, view=True))
+
+    def _fixed(self, op: Op, trips: int, specs: Sequence[PartitionSpec]) -> None:
+        """An op that has chosen already. Only what it asks of its neighbours matters."""
         sizes: list[int] = []
         rows, pinned = [], {}
-        for value, spec in zip(op.inputs + op.outputs, [*op.params["in_specs"], *op.params["out_specs"]], strict=True):
+        for value, spec in zip(op.inputs + op.outputs, specs, strict=True):
             rows.append(tuple(range(len(sizes), len(sizes) + len(value.shape))))
             pinned |= self.pins(spec, value.shape, len(sizes))
             sizes += value.shape
@@ -191,11 +214,7 @@ class Tasks:
             if first <= i < first + carried:
                 cross([((op, i), trips), ((body, i - first), inner)], [*values, op.outputs[i - first]], "carry", i)
             elif values and not self.has_layout(op.inputs[i]) and op.name != "jit":
-                self.free.update(values)
-                reads = [Read(op.inputs[i], (None,) * len(op.inputs[i].shape), (op, i), trips)]
-                self.order.append(
-                    Task("free", reads, [Write(v, (None,) * len(v.shape)) for v in values], {}, view=True)
-                )
+                self._leave(Read(op.inputs[i], (), (op, i), trips), values)
             else:
                 cross([((op, i), trips)], values, "in", i, view=True)
         for graph in op.bodies:
@@ -211,7 +230,12 @@ class Tasks:
         products = {task.writes[0].value: task for task in self.order if task.name in PRODUCTS}
         folded = set()
         for task in self.order:
-            if task.op and task.name == "transpose" and (value := task.reads[0].value) in products and readers[value] == 1:
+            if (
+                task.op
+                and task.name == "transpose"
+                and (value := task.reads[0].value) in products
+                and readers[value] == 1
+            ):
                 factors = products[value].writes[0].factors
                 turned = tuple(factors[d] for d in task.op.params["permutation"])
                 products[value].writes = [Write(task.writes[0].value, turned)]

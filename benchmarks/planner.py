@@ -1,0 +1,228 @@
+"""Plans beside hand-written layouts, all judged by what their compiled programs compute, move and hold.
+
+python -m benchmarks.planner [--tpu [--early]] [--only NAME ...] [--cache FILE]
+python -m benchmarks.planner --tpu [--early] --timing
+"""
+
+import argparse
+import json
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxlayout as jl
+from benchmarks import early, networks
+from benchmarks.models import gpt2_model, llama_model
+from benchmarks.networks import Network
+from jaxlayout import chips
+from jaxlayout.graph.jaxpr import trace
+from jaxlayout.graph.walk import downstream, replay
+from jaxlayout.planner import plan as planning
+
+CHIP = chips.named("v5e")
+TOPOLOGIES = {8: "v5e:2x4", 16: "v5e:4x4", 64: "v5e:8x8", 256: "v5e:16x16"}
+TX = optax.adamw(1e-3)
+
+
+class Case(NamedTuple):
+    name: str
+    network: Callable[[], Network]
+    rows: int
+    grid: tuple[int, int]
+    """The 2-D mesh, data × model. The 1-D mesh has as many devices."""
+
+
+TPU_CASES = [
+    Case("mlp", networks.mlp, 65536, (4, 2)),
+    Case("mlp", networks.mlp, 2048, (4, 2)),
+    Case("conv", networks.convolutional, 256, (4, 2)),
+    Case("experts", networks.experts, 64, (4, 4)),
+    Case("gpt2", lambda: networks.language(gpt2_model(), 1024), 32, (4, 2)),
+    Case("llama", lambda: networks.language(llama_model(), 2048), 256, (64, 4)),
+]
+CPU_CASES = [
+    Case("mlp", lambda: networks.mlp(256, 1024, 2), 256, (4, 2)),
+    Case("conv", lambda: networks.convolutional(16, (32, 64), 512), 64, (4, 2)),
+    Case("experts", lambda: networks.experts(1024, 128, 512, 8, 1, 64), 16, (4, 2)),
+    Case("llama", lambda: networks.language(llama_model(1024, 256, 1024, 2, 8, 8), 64), 16, (4, 2)),
+]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak: float
+
+
+def measured(lowered: Any) -> Cost:
+    """Modelled time: the compiled FLOPs and bytes received, loops included, at the chip's rates."""
+    found = planning.verdict(lowered, CHIP)
+    return Cost(found.seconds, found.peak_bytes)
+
+
+def step_of(loss: Callable[..., Any], gradients: Any = None) -> Callable[..., Any]:
+    def step(params: Any, state: Any, batch: Any) -> Any:
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        grads = grads if gradients is None else jax.lax.with_sharding_constraint(grads, gradients)
+        updates, state = TX.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def arguments(network: Network, rows: int) -> tuple[Any, Any, Any]:
+    return network.shapes, jax.eval_shape(TX.init, network.shapes), network.batch(rows)
+
+
+def rows_split(loss: Callable[..., Any], rows: int, mesh: Mesh, axis: str) -> Callable[..., Any]:
+    """``loss`` with the constraints that careful model code has: every activation keeps its rows split."""
+
+    def constrained(params: Any, batch: Any) -> Any:
+        graph, _ = trace(loss, params, batch)
+        activations = downstream(graph, graph.inputs[len(jax.tree.leaves(params)) :])
+
+        def run(op: Any, xs: list[Any]) -> list[Any]:
+            results, out = op.rebuild(xs, lambda body, ys: replay(body, ys, run)), op.outputs[0]
+            heavy = op.name in ("dot_general", "conv_general_dilated", "gather", "add")
+            if heavy and out in activations and out.shape[:1] == (rows,):
+                spec = P(axis, *[P.UNCONSTRAINED] * (len(out.shape) - 1))
+                return [jax.lax.with_sharding_constraint(results[0], NamedSharding(mesh, spec))]
+            return results
+
+        return replay(graph, jax.tree.leaves((params, batch)), run)[0]
+
+    return constrained
+
+
+def by_hand(network: Network, rows: int, mesh: Mesh, tensor: bool, split: bool, level: int) -> Cost:
+    """``level`` 0 replicates over the data axis, 1 splits gradients and state (ZeRO), 2 the parameters too (FSDP)."""
+    params, state, batch = arguments(network, rows)
+    rules = network.rules if tensor else {".*": P()}
+    if "model" not in mesh.axis_names:
+        rules = {key: P(*("data" if axis else None for axis in spec)) for key, spec in rules.items()}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            plain, further = (jl.param_shardings(params, mesh, rules, fsdp=fsdp) for fsdp in (None, "data"))
+    except jl.LayoutError:
+        return Cost(math.inf, math.inf)
+    whole, own, moments = NamedSharding(mesh, P()), (plain, plain, further)[level], (plain, further, further)[level]
+    states = (state[0]._replace(count=whole, mu=moments, nu=moments), *state[1:])
+    pairs = zip(jax.tree.leaves((own, states)), jax.tree.leaves((params, state)), strict=True)
+    if sum(4 * math.prod(sharding.shard_shape(x.shape)) for sharding, x in pairs) > CHIP.memory:
+        return Cost(math.inf, math.inf)
+    step = jax.jit(
+        step_of(rows_split(network.loss, rows, mesh, "data") if split else network.loss, moments),
+        in_shardings=(own, states, NamedSharding(mesh, P("data") if split else P())),
+        out_shardings=(own, states, whole),
+        donate_argnums=(0, 1),
+    )
+    return measured(step.lower(params, state, batch))
+
+
+def hand_written(case: Case, dimensions: int) -> Iterator[tuple[str, int, dict[str, Any]]]:
+    """Names, mesh dimensions and options. Whatever suits the 1-D mesh suits the 2-D one, with its axes joined."""
+    tensor = "EP" if case.name == "experts" else "TP"
+    for level, name in enumerate(("DP", "ZeRO", "FSDP")):
+        yield name, 1, {"tensor": False, "split": True, "level": level}
+        if tensor == "EP":
+            yield f"EP, {name} elsewhere", 1, {"tensor": True, "split": True, "level": level}
+        if dimensions == 2:
+            yield f"{name} × {tensor}", 2, {"tensor": True, "split": True, "level": level}
+    if math.prod(case.grid) <= 16 and tensor == "TP":  # beyond that there are fewer heads than devices
+        yield tensor, 1, {"tensor": True, "split": False, "level": 0}
+
+
+def meshes(case: Case, tpu: bool) -> dict[int, Mesh]:
+    topology = TOPOLOGIES[math.prod(case.grid)] if tpu else None
+    shapes = {1: {"data": math.prod(case.grid)}, 2: dict(zip(("data", "model"), case.grid, strict=True))}
+    return {dimensions: jl.make_mesh(axes, topology=topology) for dimensions, axes in shapes.items()}
+
+
+def compare(case: Case, options: argparse.Namespace) -> None:
+    """Two budgets for each mesh: the chip, and 5% more than the smallest hand-written layout needs."""
+    network, grids = case.network(), meshes(case, options.tpu)
+    args = arguments(network, case.rows)
+    for dimensions, mesh in grids.items():
+        known = json.loads(options.cache.read_text()) if options.cache and options.cache.exists() else {}
+        rivals = {}
+        for name, on, layout in hand_written(case, dimensions):
+            if (key := f"{options.tpu} {case.name} {case.rows} {case.grid} {name}") not in known:
+                known[key] = by_hand(network, case.rows, grids[on], **layout)
+                if options.cache:
+                    options.cache.write_text(json.dumps(known, indent=1))
+            rivals[name] = Cost(*known[key])
+        cost = None
+        for budget in (CHIP.memory, min(CHIP.memory, int(1.05 * min(rival.peak for rival in rivals.values())))):
+            if cost is None or cost.peak > budget:
+                p = jl.plan(step_of(network.loss), *args, mesh=mesh, carry=2, memory=budget, chip=CHIP.name)
+                cost = measured(p.jit().lower(*args))
+            name, best = min(((n, c) for n, c in rivals.items() if c.peak <= budget), key=lambda x: x[1])
+            print(
+                f"| {case.name} | {case.rows} | {'×'.join(map(str, mesh.axis_sizes))} | {budget / 1e9:.3g} | {name} "
+                f"| {best.seconds * 1e3:.3g} | {best.peak / 1e9:.3g} | {cost.seconds * 1e3:.3g} | {cost.peak / 1e9:.3g} "
+                f"| {cost.seconds / best.seconds:.2f} |",
+                flush=True,
+            )
+
+
+def timing(case: Case, tpu: bool) -> None:
+    """The time to plan, less the time spent compiling and reading the result."""
+    network, verdict, clocks = case.network(), planning.verdict, (time.monotonic, time.process_time)
+    inside: list[list[float]] = []
+
+    def timed(*args: Any) -> Any:
+        start = [clock() for clock in clocks]
+        try:
+            return verdict(*args)
+        finally:
+            inside.append([clock() - t for clock, t in zip(clocks, start, strict=True)])
+
+    mesh = meshes(case, tpu)[2]
+    with mock.patch.object(planning, "verdict", timed):
+        start = [clock() for clock in clocks]
+        p = jl.plan(step_of(network.loss), *arguments(network, case.rows), mesh=mesh, carry=2, chip=CHIP.name)
+    wall, cpu = (clocks[i]() - start[i] - sum(row[i] for row in inside) for i in (0, 1))
+    print(
+        "| Model | Mesh | Planning, wall s | Planning, CPU s | Compiles | Compiling, wall s | Gap |\n"
+        + "|---" * 7
+        + "|"
+    )
+    print(
+        f"| {case.name} | {'×'.join(map(str, mesh.axis_sizes))} | {wall:.1f} | {cpu:.1f} | {len(inside)} "
+        f"| {sum(row[0] for row in inside):.0f} | {p.gap:.1%} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tpu", action="store_true", help="compile full sizes for v5e, not small ones for CPU")
+    parser.add_argument("--early", action="store_true", help="stop TPU compiles before code generation: 20× faster")
+    parser.add_argument("--only", nargs="+", choices=sorted({case.name for case in TPU_CASES}), help="these models")
+    parser.add_argument("--cache", type=Path, help="a JSON file that keeps the hand-written layouts' figures")
+    parser.add_argument("--timing", action="store_true", help="time the planning of the Llama-shaped model instead")
+    options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 8)
+    cases = TPU_CASES if options.tpu else CPU_CASES
+    if options.tpu and options.early:
+        planning.verdict = early.verdict
+    if options.timing:
+        timing(cases[-1], options.tpu)
+        return
+    print(f"Compiled for {'TPU v5e' if options.tpu else 'CPU'}, not run. Times are modelled at v5e's rates.\n")
+    print("| Model | Rows | Mesh | Budget GB | Best by hand | Its ms | Its GB | Plan ms | Plan GB | Plan / hand |")
+    print("|---" * 10 + "|")
+    for case in cases:
+        if not options.only or case.name in options.only:
+            compare(case, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Predicted conversions against the programs that they compile to."""
+
+import itertools
+import random
+
+import jax
+import pytest
+from helpers import mesh_of
+from jax.sharding import NamedSharding
+
+import jaxlayout as jl
+from jaxlayout.chips import Chip
+from jaxlayout.costs.measure import Measured
+from jaxlayout.layout.specs import spec_of
+from jaxlayout.planner.apply import convert
+from jaxlayout.planner.moves import GATHER_WEIGHT, Array, Moves, State
+
+BYTES = Chip("one byte a second", 0, 1, 1, 1, 1e-9, "")
+SHAPE = (64, 64, 1024)
+
+
+def check(mesh, pairs):
+    moves, array = Moves(dict(mesh.shape), BYTES), Array(SHAPE, 4 * 64 * 64 * 1024, False)
+    for source, target in pairs(list(itertools.product(moves.layouts(SHAPE), repeat=2))):
+        chain = moves.chain(array, State(source), State(target))
+        assert (chain[0], chain[-1]) == (source, target)
+        start, end = (NamedSharding(mesh, spec_of(dims)) for dims in (source, target))
+        fn = jax.jit(lambda x: convert(x, chain, mesh), in_shardings=start, out_shardings=end)  # noqa: B023
+        moved = Measured(fn.lower(jax.ShapeDtypeStruct(SHAPE, "float32")).compile()).bytes_received
+        predicted = moves.seconds(array, [State(source)], [State(target)])[0, 0]
+        direct = jl.route(*(jl.TensorLayout.from_sharding(s, SHAPE) for s in (start, end))).bytes_received
+        assert moved == direct <= predicted or predicted / GATHER_WEIGHT - 1 <= moved <= predicted, chain
+
+
+def test_a_sample_moves_the_predicted_bytes():
+    check(mesh_of(a=4, b=2), lambda pairs: random.Random(0).sample(pairs, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"a": 4, "b": 2}, {"a": 2, "b": 2}, {"a": 2, "b": 2, "c": 2}])
+def test_many_move_the_predicted_bytes(sizes):
+    check(mesh_of(**sizes), lambda pairs: random.Random(1).sample(pairs, 120))
+
+
+@pytest.mark.tpu
+def test_a_sample_moves_the_predicted_bytes_on_tpu():
+    check(jl.make_mesh({"a": 4, "b": 2}, topology="v5e:2x4"), lambda pairs: random.Random(2).sample(pairs, 12))
+
+
+def test_partial_results_cost_a_reduction():
+    moves, partial = Moves({"a": 4}, BYTES), State(((), ()), ("a",))
+    targets = [State(((), ())), State((("a",), ())), partial]
+    assert moves.seconds(Array((8, 8), 256, True), [partial], targets)[0] == pytest.approx([384, 192, 0])
+    assert moves.seconds(Array((8, 8), 256, False), [partial], targets)[0] == pytest.approx([384, 384, 0])
+    assert moves.seconds(Array((8, 8), 256, True), targets[:1], [partial])[0, 0] == float("inf")

@@ -1,0 +1,64 @@
+"""The integer program against brute force."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from jaxlayout.planner import program
+from jaxlayout.planner.program import Terms, solve
+
+
+def random_terms(rng, counts, forbid=0.0):
+    terms = Terms()
+    for i, count in enumerate(counts):
+        terms.add((i,), rng.random(count))
+    for _ in range(2 * len(counts)):
+        key = tuple(map(int, rng.integers(len(counts), size=2)))
+        table = rng.random([counts[i] for i in key])
+        table[1:][rng.random(table.shape)[1:] < forbid] = np.inf
+        terms.add(key, table)
+    return terms
+
+
+def random_program(seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.integers(1, 5, size=5).tolist()
+    choices = list(itertools.product(*map(range, counts)))
+    return counts, choices, random_terms(rng, counts, 0.2), [random_terms(rng, counts) for _ in range(2)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("narrow", [False, True])
+def test_matches_brute_force(seed, narrow, monkeypatch):
+    if narrow:  # take the path of large programs, which starts from a few columns
+        monkeypatch.setattr(program, "FIRST_COLUMNS", 1)
+    counts, choices, cost, loads = random_program(seed)
+    peaks = {choice: max(load.at(choice) for load in loads) for choice in choices}
+    limit = np.quantile(list(peaks.values()), 0.1) + 1e-4
+    best = min((cost.at(choice) for choice in choices if peaks[choice] <= limit), default=np.inf)
+    found = solve(counts, cost, loads, limit, 60, 60)
+    if best == np.inf:
+        assert found is None
+    else:
+        assert peaks[tuple(found.choice)] <= limit
+        assert found.value == pytest.approx(best, rel=program.GAP if narrow else 1e-9)
+        assert found.bound <= best * (1 + 1e-6)
+    assert solve(counts, cost, loads, 0.99 * min(peaks.values()), 60, 60) is None
+    lightest = solve(counts, cost, loads, None, 60, 60)
+    assert lightest.value == pytest.approx(min(cost.at(c) + peaks[c] for c in choices), rel=0.03 if narrow else 1e-6)
+
+
+def test_terms_add_up_whichever_way_round():
+    terms, table = Terms(), np.arange(4.0).reshape(2, 2)
+    for key in ((0, 1), (1, 0), (1, 1)):
+        terms.add(key, table)
+    assert terms.at([0, 1]) == table[0, 1] + table[1, 0] + table[1, 1]
+
+
+@pytest.mark.slow
+def test_imports_no_jax():
+    code = f"import runpy, sys; runpy.run_path({program.__file__!r}); assert 'jax' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
