@@ -18,7 +18,7 @@ LATENCY_BYTES = 16384
 """What starting one collective costs, as the bytes that a link carries meanwhile."""
 
 LARGE_BYTES = 64 * 2**20
-"""From this size of source and target block together, a move that packs or unpacks goes in chunks unasked."""
+"""From this size of both blocks together, a move goes in chunks unasked: a TPU copies whatever it packs or reshapes."""
 
 MOST_CHUNKS = 4096
 
@@ -60,7 +60,8 @@ class Chain:
 def cheapest(src: Placement, dst: Placement, itemsize: float, memory: int | None = None) -> Chain:
     """The chain of least cost, in enough chunks to keep its peak within ``memory`` bytes."""
     cells = Cells(src, dst)
-    large = (src.block_size + dst.block_size) * itemsize >= LARGE_BYTES and not _lean(cells)
+    moves = cells.tangled or bool(cells.src_only) or not cells.aligned
+    large = moves and (src.block_size + dst.block_size) * itemsize >= LARGE_BYTES
     least = math.inf
     for chunked in _chunkings(cells, large):
         for option in _ranked(Cells(src.without(chunked), dst.without(chunked)) if chunked else cells, itemsize):
@@ -73,13 +74,6 @@ def cheapest(src: Placement, dst: Placement, itemsize: float, memory: int | None
         f"memory={memory} is too little: the source and target blocks take {blocks} bytes, and the leanest route "
         f"{least}. Raise memory to that, or split the array over more devices."
     )
-
-
-def _lean(cells: Cells) -> bool:
-    """Whether whole blocks move as they are, in at most one collective."""
-    if cells.tangled or (cells.aligned and not cells.src_only):
-        return not cells.tangled
-    return not cells.dst_only and (cells.aligned or not cells.src_only)
 
 
 def _chunkings(cells: Cells, large: bool) -> Iterator[tuple[Digit, ...]]:
