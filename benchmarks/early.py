@@ -1,35 +1,38 @@
 """A TPU compile that stops once the program is optimised and its buffers are assigned.
 
-Generating code takes the other 95% of the time, and changes neither FLOPs nor collectives. Nothing can interrupt
-it, so the compile runs in a forked child. The parent must not have compiled anything, not even one eager op: the
-child would wait for ever for the compiler's threads, which a fork does not copy.
+Generating code takes most of the time, and changes neither FLOPs nor collectives. Nothing can interrupt it, so the
+compile runs in a child process, which is killed when its dump is complete.
 """
 
 import math
 import multiprocessing
 import re
 import tempfile
-import time
-import warnings
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from jax.extend.backend import get_compile_options
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jaxlib.xla_client import DeviceList
+
+import jaxlayout as jl
 from jaxlayout.chips import Chip
 from jaxlayout.costs.measure import Program
 from jaxlayout.planner.search import Verdict
 
-_PATIENCE = 60
 
-
-def verdict(lowered: Any, chip: Chip) -> Verdict:
-    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
-        folder, start = Path(name), time.monotonic()
-        child = multiprocessing.get_context("fork").Process(target=_compile, args=(lowered, name))
+def verdict(topology: str, mesh: jax.sharding.Mesh, lowered: Any, chip: Chip) -> Verdict:
+    context = multiprocessing.get_context("forkserver")  # a plain fork is not safe once libtpu has loaded
+    context.set_forkserver_preload(["benchmarks.early", "benchmarks.networks", "jaxlayout.planner.plan"])
+    with tempfile.TemporaryDirectory() as name:
+        folder, ids = Path(name), mesh.device_ids.ravel().tolist()
+        child = context.Process(target=_compile, args=(lowered.as_text(), topology, ids, name))
         child.start()
         try:
             while child.is_alive() and not any(folder.glob("*after_buffer_assignment.txt")):
-                if time.monotonic() - start > _PATIENCE and not any(folder.iterdir()):
-                    raise RuntimeError("The forked compile has not started. Run without --early.")
                 child.join(0.1)
         finally:
             child.kill()
@@ -45,10 +48,12 @@ def verdict(lowered: Any, chip: Chip) -> Verdict:
     return Verdict(peak, found.flops, found.bytes_received, seconds if peak <= chip.memory else math.inf)
 
 
-def _compile(lowered: Any, folder: str) -> None:
-    lowered.compiler_ir().context.enable_multithreading(False)  # its threads stayed with the parent
+def _compile(module: str, topology: str, ids: list[int], folder: str) -> None:
+    devices = {device.id: device for device in jl.make_mesh({"all": -1}, topology=topology).devices}
+    options = get_compile_options(1, len(ids), np.array([ids]), env_options_overrides={"xla_dump_to": folder})
+    parsed = ir.Module.parse(module, mlir.make_ir_context())
     try:
-        lowered.compile({"xla_dump_to": folder})
-    except Exception as error:
+        devices[0].client.compile(parsed, DeviceList(tuple(devices[i] for i in ids)), options)
+    except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -24,6 +24,8 @@ class Network:
     loss: Callable[[Any, Any], jax.Array]
     rules: dict[str, P]
     """The usual tensor-parallel or expert-parallel layout, over the axis "model"."""
+    inner: Callable[[tuple[int, ...]], P | None] | None = None
+    """Where only some layers use "model" and the others split rows over it: those layers' activations, by shape."""
 
 
 def language(model: Model, length: int) -> Network:
@@ -81,7 +83,11 @@ def experts(
     stack = [_weights(router=(width, count), up=(count, width, hidden), down=(count, hidden, width))] * layers
     shapes = _weights(embed=(vocabulary, width), head=(width, vocabulary)) | {"layers": stack}
     rules = {"up|down": P("model"), ".*": P()}
-    return Network(shapes, lambda rows: ShapeDtypeStruct((rows, length + 1), jnp.int32), loss, rules)
+
+    def inner(shape: tuple[int, ...]) -> P | None:
+        return P("model", "data") if (shape[0], *shape[2:3]) == (count, capacity) else None
+
+    return Network(shapes, lambda rows: ShapeDtypeStruct((rows, length + 1), jnp.int32), loss, rules, inner)
 
 
 def convolutional(side: int = 64, widths: tuple[int, ...] = (128, 256, 512), dense: int = 4096) -> Network:
@@ -106,4 +112,5 @@ def convolutional(side: int = 64, widths: tuple[int, ...] = (128, 256, 512), den
     stages = [_weights(first=(3, 3, a, b), second=(3, 3, b, b)) for a, b in zip((3, *widths), widths, strict=False)]
     flat = (side >> len(widths)) ** 2 * widths[-1]
     shapes = _weights(up=(flat, dense), down=(dense, dense), head=(dense, 1000)) | {"stages": stages}
-    return Network(shapes, batch, loss, {"up": P(None, "model"), "down": P("model"), ".*": P()})
+    rules = {"up": P(None, "model"), "down": P("model"), ".*": P()}
+    return Network(shapes, batch, loss, rules, lambda shape: P("data", "model") if shape[1:] == (dense,) else None)

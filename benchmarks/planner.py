@@ -5,6 +5,7 @@ python -m benchmarks.planner --tpu [--early] --timing
 """
 
 import argparse
+import functools
 import json
 import math
 import time
@@ -82,32 +83,43 @@ def arguments(network: Network, rows: int) -> tuple[Any, Any, Any]:
     return network.shapes, jax.eval_shape(TX.init, network.shapes), network.batch(rows)
 
 
-def rows_split(loss: Callable[..., Any], rows: int, mesh: Mesh, axis: str) -> Callable[..., Any]:
-    """``loss`` with the constraints that careful model code has: every activation keeps its rows split."""
+def on_mesh(spec: P, mesh: Mesh) -> P:
+    """A 1-D mesh's only axis stands in for "model"."""
+    return spec if "model" in mesh.axis_names else P(*("data" if axis == "model" else None for axis in spec))
 
-    def constrained(params: Any, batch: Any) -> Any:
-        graph, _ = trace(loss, params, batch)
+
+def constrained(network: Network, rows: int, mesh: Mesh, mixed: bool) -> Callable[..., Any]:
+    """The loss with the constraints that careful model code has: every activation keeps its rows split."""
+
+    def loss(params: Any, batch: Any) -> Any:
+        graph, _ = trace(network.loss, params, batch)
         activations = downstream(graph, graph.inputs[len(jax.tree.leaves(params)) :])
 
         def run(op: Any, xs: list[Any]) -> list[Any]:
             results, out = op.rebuild(xs, lambda body, ys: replay(body, ys, run)), op.outputs[0]
-            heavy = op.name in ("dot_general", "conv_general_dilated", "gather", "add")
-            if heavy and out in activations and out.shape[:1] == (rows,):
-                spec = P(axis, *[P.UNCONSTRAINED] * (len(out.shape) - 1))
-                return [jax.lax.with_sharding_constraint(results[0], NamedSharding(mesh, spec))]
-            return results
+            if op.name not in ("dot_general", "conv_general_dilated", "gather", "add") or out not in activations:
+                return results
+            if mixed and out.shape and (inner := network.inner(out.shape)):
+                spec = on_mesh(inner, mesh)
+            elif out.shape[:1] == (rows,):
+                spec = P(mesh.axis_names if mixed else "data", *[P.UNCONSTRAINED] * (len(out.shape) - 1))
+            else:
+                return results
+            return [jax.lax.with_sharding_constraint(results[0], NamedSharding(mesh, spec))]
 
         return replay(graph, jax.tree.leaves((params, batch)), run)[0]
 
-    return constrained
+    return loss
 
 
-def by_hand(network: Network, rows: int, mesh: Mesh, tensor: bool, split: bool, level: int) -> Cost:
-    """``level`` 0 replicates over the data axis, 1 splits gradients and state (ZeRO), 2 the parameters too (FSDP)."""
+def by_hand(network: Network, rows: int, mesh: Mesh, kind: str, level: int) -> Cost:
+    """``level`` 0 replicates over the data axis, 1 splits gradients and state (ZeRO), 2 the parameters too (FSDP).
+
+    ``kind`` is "data", "model", "both" with an axis each, or "mixed", where other layers split rows over "model" too.
+    """
     params, state, batch = arguments(network, rows)
-    rules = network.rules if tensor else {".*": P()}
-    if "model" not in mesh.axis_names:
-        rules = {key: P(*("data" if axis else None for axis in spec)) for key, spec in rules.items()}
+    rules = {".*": P()} if kind == "data" else {key: on_mesh(spec, mesh) for key, spec in network.rules.items()}
+    rows_spec = {"model": P(), "mixed": P(mesh.axis_names)}.get(kind, P("data"))
     try:
         with warnings.catch_warnings(action="ignore"):
             plain, further = (jl.param_shardings(params, mesh, rules, fsdp=fsdp) for fsdp in (None, "data"))
@@ -119,31 +131,40 @@ def by_hand(network: Network, rows: int, mesh: Mesh, tensor: bool, split: bool, 
     if sum(4 * math.prod(sharding.shard_shape(x.shape)) for sharding, x in pairs) > CHIP.memory:
         return Cost(math.inf, math.inf)
     step = jax.jit(
-        step_of(rows_split(network.loss, rows, mesh, "data") if split else network.loss, moments),
-        in_shardings=(own, states, NamedSharding(mesh, P("data") if split else P())),
+        step_of(network.loss if kind == "model" else constrained(network, rows, mesh, kind == "mixed"), moments),
+        in_shardings=(own, states, NamedSharding(mesh, rows_spec)),
         out_shardings=(own, states, whole),
         donate_argnums=(0, 1),
     )
     return measured(step.lower(params, state, batch))
 
 
-def hand_written(case: Case, dimensions: int) -> Iterator[tuple[str, int, dict[str, Any]]]:
-    """Names, mesh dimensions and options. Whatever suits the 1-D mesh suits the 2-D one, with its axes joined."""
+def hand_written(case: Case, network: Network, dimensions: int) -> Iterator[tuple[str, int, str, int]]:
+    """Names, mesh dimensions, kinds and levels. Whatever suits the 1-D mesh suits the 2-D one, with its axes joined."""
     tensor = "EP" if case.name == "experts" else "TP"
     for level, name in enumerate(("DP", "ZeRO", "FSDP")):
-        yield name, 1, {"tensor": False, "split": True, "level": level}
-        if tensor == "EP":
-            yield f"EP, {name} elsewhere", 1, {"tensor": True, "split": True, "level": level}
+        yield name, 1, "data", level
+        if network.inner:
+            yield f"{name} + {tensor}", 1, "mixed", level
         if dimensions == 2:
-            yield f"{name} × {tensor}", 2, {"tensor": True, "split": True, "level": level}
+            yield f"{name} × {tensor}", 2, "both", level
+        if dimensions == 2 and network.inner:
+            yield f"{name} + {tensor}, 2-D", 2, "mixed", level
     if math.prod(case.grid) <= 16 and tensor == "TP":  # beyond that there are fewer heads than devices
-        yield tensor, 1, {"tensor": True, "split": False, "level": 0}
+        yield tensor, 1, "model", 0
 
 
 def meshes(case: Case, tpu: bool) -> dict[int, Mesh]:
     topology = TOPOLOGIES[math.prod(case.grid)] if tpu else None
     shapes = {1: {"data": math.prod(case.grid)}, 2: dict(zip(("data", "model"), case.grid, strict=True))}
     return {dimensions: jl.make_mesh(axes, topology=topology) for dimensions, axes in shapes.items()}
+
+
+def compile_for(mesh: Mesh, options: argparse.Namespace) -> Mesh:
+    """With --early, cut short the compiles that follow, the planner's own among them."""
+    if options.tpu and options.early:
+        planning.verdict = functools.partial(early.verdict, TOPOLOGIES[mesh.size], mesh)
+    return mesh
 
 
 def compare(case: Case, options: argparse.Namespace) -> None:
@@ -153,28 +174,30 @@ def compare(case: Case, options: argparse.Namespace) -> None:
     for dimensions, mesh in grids.items():
         known = json.loads(options.cache.read_text()) if options.cache and options.cache.exists() else {}
         rivals = {}
-        for name, on, layout in hand_written(case, dimensions):
+        for name, on, kind, level in hand_written(case, network, dimensions):
             if (key := f"{options.tpu} {case.name} {case.rows} {case.grid} {name}") not in known:
-                known[key] = by_hand(network, case.rows, grids[on], **layout)
+                known[key] = by_hand(network, case.rows, compile_for(grids[on], options), kind, level)
                 if options.cache:
                     options.cache.write_text(json.dumps(known, indent=1))
             rivals[name] = Cost(*known[key])
+        compile_for(mesh, options)
         cost = None
         for budget in (CHIP.memory, min(CHIP.memory, int(1.05 * min(rival.peak for rival in rivals.values())))):
             if cost is None or cost.peak > budget:
                 p = jl.plan(step_of(network.loss), *args, mesh=mesh, carry=2, memory=budget, chip=CHIP.name)
-                cost = measured(p.jit().lower(*args))
+                cost = Cost(p.seconds, p.peak_bytes)  # both read from the compiled program, as in measured()
             name, best = min(((n, c) for n, c in rivals.items() if c.peak <= budget), key=lambda x: x[1])
             print(
                 f"| {case.name} | {case.rows} | {'×'.join(map(str, mesh.axis_sizes))} | {budget / 1e9:.3g} | {name} "
-                f"| {best.seconds * 1e3:.3g} | {best.peak / 1e9:.3g} | {cost.seconds * 1e3:.3g} | {cost.peak / 1e9:.3g} "
-                f"| {cost.seconds / best.seconds:.2f} |",
+                f"| {best.seconds * 1e3:.3g} | {best.peak / 1e9:.3g} | {cost.seconds * 1e3:.3g} "
+                f"| {cost.peak / 1e9:.3g} | {cost.seconds / best.seconds:.2f} |",
                 flush=True,
             )
 
 
-def timing(case: Case, tpu: bool) -> None:
+def timing(case: Case, options: argparse.Namespace) -> None:
     """The time to plan, less the time spent compiling and reading the result."""
+    mesh = compile_for(meshes(case, options.tpu)[2], options)
     network, verdict, clocks = case.network(), planning.verdict, (time.monotonic, time.process_time)
     inside: list[list[float]] = []
 
@@ -185,7 +208,6 @@ def timing(case: Case, tpu: bool) -> None:
         finally:
             inside.append([clock() - t for clock, t in zip(clocks, start, strict=True)])
 
-    mesh = meshes(case, tpu)[2]
     with mock.patch.object(planning, "verdict", timed):
         start = [clock() for clock in clocks]
         p = jl.plan(step_of(network.loss), *arguments(network, case.rows), mesh=mesh, carry=2, chip=CHIP.name)
@@ -204,17 +226,15 @@ def timing(case: Case, tpu: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tpu", action="store_true", help="compile full sizes for v5e, not small ones for CPU")
-    parser.add_argument("--early", action="store_true", help="stop TPU compiles before code generation: 20× faster")
+    parser.add_argument("--early", action="store_true", help="stop TPU compiles before code generation")
     parser.add_argument("--only", nargs="+", choices=sorted({case.name for case in TPU_CASES}), help="these models")
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps the hand-written layouts' figures")
     parser.add_argument("--timing", action="store_true", help="time the planning of the Llama-shaped model instead")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     cases = TPU_CASES if options.tpu else CPU_CASES
-    if options.tpu and options.early:
-        planning.verdict = early.verdict
     if options.timing:
-        timing(cases[-1], options.tpu)
+        timing(cases[-1], options)
         return
     print(f"Compiled for {'TPU v5e' if options.tpu else 'CPU'}, not run. Times are modelled at v5e's rates.\n")
     print("| Model | Rows | Mesh | Budget GB | Best by hand | Its ms | Its GB | Plan ms | Plan GB | Plan / hand |")

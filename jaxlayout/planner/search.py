@@ -16,7 +16,9 @@ from jaxlayout.planner import program
 from jaxlayout.planner.problem import Layouts, Problem
 from jaxlayout.planner.program import Solution, Terms
 
-MAX_COMPILES = 6
+MAX_COMPILES = 8
+_ROUNDS = 3
+"""Solves that may each limit memory at more moments, before the compiler is asked."""
 _QUIET_SECONDS = 3.0
 
 
@@ -95,27 +97,25 @@ class Search:
         if budget is None:
             self._try(fastest)
             return
-        # Start hopeful: the estimate of temporaries may be too high, and only a compile can tell.
-        hopeful = self._peak(fastest, 0.6) <= budget
-        scale, spare, margin = 0.6 if hopeful else 1.3, 0.0, 0.004
-        while len(self.attempts) < MAX_COMPILES - 1:
-            solution = self._within(fastest, budget - spare, scale)
-            fitting = self._fitting(budget)
-            if solution is None or any(solution.value > 0.99 * other.solution.value for other in fitting):
+        # The estimate of temporaries is rough, so the fastest plan gets the benefit of the doubt. Any other
+        # starts with room to spare, which usually costs no time and saves a compile.
+        for scale in (0.6,) if self._peak(fastest, 0.6) <= budget else (1.3, 1.0, 0.7, 0.5):
+            if solution := self._within(fastest, budget, scale):
                 break
-            count = len(self.attempts)
+        margin = 0.004
+        for _ in range(MAX_COMPILES - 3):
+            if solution is None or any(solution.value > 0.99 * x.solution.value for x in self._fitting(budget)):
+                break
             verdict = self._try(solution).verdict
-            peak = verdict.peak_bytes
             if verdict.seconds == np.inf:  # the budget may be more than the compiler allows
-                budget = min(budget, peak - 1)
-            if peak <= budget and solution.value < 1.01 * fastest.value:
+                budget = min(budget, verdict.peak_bytes - 1)
+            if verdict.peak_bytes <= budget and solution.value < 1.01 * fastest.value:
                 break
+            margin *= 3 if verdict.peak_bytes > budget else 1
             resident, temporaries = self._peak(solution, 0), self._peak(solution, 1) - self._peak(solution, 0)
-            scale = float(np.clip((peak - resident) / max(temporaries, 1), 0.25, 4))
-            margin *= 3 if peak > budget else 1
-            spare = peak - self._peak(solution, scale) + margin * budget
-            if len(self.attempts) == count and margin > 0.5:
-                break
+            scale = float(np.clip((verdict.peak_bytes - resident) / max(temporaries, 1), 0.25, 4))
+            unexplained = verdict.peak_bytes - self._peak(solution, scale)
+            solution = self._within(fastest, (1 - margin) * budget - unexplained, scale)
         if not self._fitting(budget):
             for solution in self._smallest(fastest):
                 if self._try(solution).verdict.peak_bytes <= budget:
@@ -141,34 +141,38 @@ class Search:
         """Add the moments at which a solution is furthest over the limit, and say whether there were any."""
         memory = self.problem.memory
         held = memory.resident.at(solution.choice) + scale * memory.temporaries(solution.choice)[:-1]
-        parts = [part for part in np.array_split(np.arange(len(held)), 4) if len(part)]
+        parts = [part for part in np.array_split(np.arange(len(held)), 6) if len(part)]
         peaks = [int(part[held[part].argmax()]) for part in parts]
-        new = [moment for moment in peaks if held[moment] > limit * 1.001 and moment not in self._moments]
+        new = [moment for moment in peaks if held[moment] > limit and moment not in self._moments]
         self._moments += new
         return bool(new)
 
     def _within(self, fastest: Solution, limit: float, scale: float) -> Solution | None:
-        if self._peak(fastest, scale) <= limit:
+        if self._peak(fastest, scale) <= max(limit, 0):
             return fastest
         self._watch(fastest, limit, scale)
-        while limit > 0:
+        solution = None
+        for _ in range(_ROUNDS * (limit > 0)):
             loads = [self.problem.memory.at(moment, scale) for moment in self._moments]
             solution = self._solve(f"choosing layouts that hold {size(limit)}", self.problem.cost, loads, limit)
             if solution is None or not self._watch(solution, limit, scale):
-                return solution
-        return None
+                break
+        return solution
 
     def _smallest(self, fastest: Solution) -> Iterator[Solution]:
-        """The plans that hold least: the fastest of those near the least, and of those at it."""
-        allowed = Terms({key: np.where(np.isfinite(table), 0, np.inf) for key, table in self.problem.cost.items()})
-        self._moments, solution = [], fastest
-        limit = 0.0
-        while self._watch(solution, limit, 1):
-            loads = [self.problem.memory.at(moment, 1) for moment in self._moments]
-            solution = self._solve("looking for the smallest plan", allowed, loads, None) or solution
-            limit = solution.value
-        for slack in (1.15, 1.01):
-            yield self._within(fastest, slack * self._peak(solution, 1), 1) or solution
+        """The fastest plan with the smallest arguments, then plans near the least estimate. No budget affects them."""
+        cost, memory = self.problem.cost, self.problem.memory
+        least = sum(table.min() for table in memory.resident.values())
+        yield self._solve("splitting every argument", cost, [memory.resident], 1.02 * least + 1) or fastest
+        allowed = Terms({key: np.where(np.isfinite(table), 0, np.inf) for key, table in cost.items()})
+        self._moments, solution, limit = [], fastest, 0.0
+        for _ in range(_ROUNDS):
+            if self._watch(solution, limit, 1):
+                loads = [memory.at(moment, 1) for moment in self._moments]
+                solution = self._solve("looking for the smallest plan", allowed, loads, None) or solution
+                limit = 1.03 * solution.value
+        for slack in (1.2, 1.03):
+            yield self._within(fastest, slack * limit, 1) or solution._replace(value=cost.at(solution.choice), bound=0)
 
     def _solve(self, text: str, cost: Terms, loads: list[Terms], limit: float | None) -> Solution | None:
         """One solve. It gets only a part of the time that is left, since more may follow."""

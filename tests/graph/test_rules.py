@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from benchmarks import networks
-from benchmarks.models import gpt2_model, llama_model
 from helpers import mesh_of
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks import networks
+from benchmarks.models import gpt2_model, llama_model
 from jaxlayout.graph import rules
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.graph.rules import rule

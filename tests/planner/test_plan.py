@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from benchmarks import networks
-from benchmarks.models import gpt2_model, llama_model
 from helpers import assert_close, mesh_of
 from jax import ShapeDtypeStruct as Shape
 from jax import lax
@@ -18,6 +16,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayout as jl
+from benchmarks import networks
+from benchmarks.models import gpt2_model, llama_model
 from jaxlayout import chips
 from jaxlayout.costs.measure import Measured
 from jaxlayout.layout.specs import constrain
