@@ -251,7 +251,7 @@ _ELEMENTWISE = """
     or polygamma polynomial population_count pow pvary random_clone random_fold_in random_gamma random_seed real
     reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n sharding_constraint shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh
-    tanpi threefry2x32 xor zeta
+    mesh_cast tanpi threefry2x32 xor zeta
 """
 
 _TABLE: dict[str, Callable[..., Rule]] = {

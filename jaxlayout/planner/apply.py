@@ -43,7 +43,7 @@ def apply(graph: Graph, args: Sequence[Any], layouts: Layouts, mesh: Mesh, typed
 
     def written(values: Sequence[Value], xs: Sequence[Any]) -> list[Any]:
         pairs = zip(values, xs, strict=True)
-        return [convert(x, [layouts.writes[value]], mesh) if value in layouts.writes else x for value, x in pairs]
+        return [convert(x, layouts.writes[value], mesh) if value in layouts.writes else x for value, x in pairs]
 
     def read(owner: Op | Graph, values: Sequence[Value], operands: Sequence[Any]) -> list[Any]:
         xs = list(operands)

@@ -14,6 +14,8 @@ from jaxlayout.planner.tasks import PRODUCTS, Slot, Task, Tasks
 
 _WRITE_BACK_WEIGHT = 0.996
 """A tie-break. Gathering a parameter after its update moves what gathering it before its use does, and is simpler."""
+_FEED_WEIGHT = 8e-4
+"""The share of the step's time that it is worth to have the batch arrive split."""
 _FAR = 6
 """Readers more than this many products apart do not share a gathered copy, unless the plan paid for holding it."""
 
@@ -32,7 +34,7 @@ class Layouts(NamedTuple):
 
     arguments: list[Dims]
     results: list[Dims]
-    writes: dict[Value, Dims]
+    writes: dict[Value, tuple[Dims, ...]]
     reads: dict[Slot, Conversion]
 
 
@@ -67,7 +69,7 @@ class Problem:
         def state(end: End) -> State:
             return self.candidates.states(end)[choice[end.node.variable]]
 
-        writes: dict[Value, Dims] = {}
+        writes: dict[Value, tuple[Dims, ...]] = {}
         reads: dict[Slot, Conversion] = {}
         for task in self.tasks.order:  # where propagation cannot be trusted to find the layout, even if none changes
             for read in task.reads if not task.light or (task.op and task.op.bodies) else ():
@@ -78,7 +80,10 @@ class Problem:
             if not value.shape or not flow.targets:
                 continue
             shared = self.moves.chain(array, start, state(flow.hub or next(iter(flow.targets))))
-            writes[value] = shared[0]
+            # Asked for scattered results outright, the TPU compiler runs the product as a loop of permutations,
+            # which moves and holds more. A sum that is then sliced over all its axes becomes a plain reduce-scatter.
+            sliced = start.partial and self.moves.pieces(shared[0]) == self.moves.pieces([*start.dims, start.partial])
+            writes[value] = (start.dims, shared[0]) if sliced else shared[:1]
             gathers: dict[tuple[Dims, ...], Task] = {}
             for target, uses in flow.targets.items():
                 own = self.moves.chain(array, state(flow.hub), state(target)) if flow.hub else shared[-1:]
@@ -117,11 +122,13 @@ class Problem:
                 key = source.node.variable, target.node.variable
                 cost.add(key, weight * self._seconds(value, source, target))
         # Among equally fast plans: split what is fed or fetched at every step, and split leading dimensions first.
-        tiny = 1e-7 * max(sum(table.min() for table in cost.values()), chip.link_latency) / len(self.counts)
-        for task in self.tasks.arguments + self.tasks.results:
-            if not (task.reads and task.writes):
-                end = self.candidates.end(task, (task.writes[0] if task.writes else task.reads[0]).factors)
-                cost.add((end.node.variable,), 100 * tiny * self.shares(end))
+        least = max(sum(table.min() for table in cost.values()), chip.link_latency)
+        fed = [task for task in self.tasks.arguments + self.tasks.results if not (task.reads and task.writes)]
+        items = [(task, (task.writes[0] if task.writes else task.reads[0])) for task in fed]
+        for task, item in items:
+            end = self.candidates.end(task, item.factors)
+            cost.add((end.node.variable,), _FEED_WEIGHT * least / len(items) * self.shares(end))
+        tiny = 1e-7 * least / len(self.counts)
         for node in self.candidates.nodes:
             cost.add((node.variable,), tiny * np.array([self._oddness(x) for x in self.candidates.options(node)]))
         return cost

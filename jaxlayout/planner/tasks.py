@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
 from jaxlayout.graph.rules import Factors, rule
 from jaxlayout.layout.specs import Axes, dims_of
+from jaxlayout.planner.explicit import asked
 from jaxlayout.planner.moves import Moves
 
 Slot = tuple[Op | Graph, int]
@@ -148,9 +149,8 @@ class Tasks:
         writes = [Write(v, row) for v, row in zip(op.outputs, found.outputs, strict=True)]
         light = found.known and op.name not in (*PRODUCTS, "gather") and not op.name.startswith("scatter")
         options: dict[str, Any] = {"op": op, "view": op.name in _VIEWS, "light": light}
-        sharding = op.params.get("sharding" if op.name == "sharding_constraint" else "dst_sharding")
-        if isinstance(sharding, NamedSharding):
-            pins = self.pins(sharding.spec, op.inputs[0].shape)
+        if (spec := asked(op)) is not None:
+            pins = self.pins(spec, op.inputs[0].shape)
             loose = op.params.get("unconstrained_dims", ())
             pinned = {f: pins[d] for d, f in enumerate(found.inputs[0]) if d in pins and d not in loose}
             options |= {"light": False, "pinned": pinned}
