@@ -19,7 +19,7 @@ def prepare(
     """The jitted step, the placed parameters and the optimizer's state."""
     shardings = param_shardings(params, mesh, gpt2.RULES)
     params = jax.device_put(params, shardings)
-    tx = shard_optimizer(optimizer, shardings, over="data")
+    tx = shard_optimizer(optimizer, shardings, over="data", min_bytes=4096)
     grad_fn = value_and_grad(functools.partial(gpt2.loss, config=config), tx, microbatches=microbatches)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))

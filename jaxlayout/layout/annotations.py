@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlayout.errors import LayoutError
 from jaxlayout.layout.specs import AnyMesh, as_axes, dims_of, spec_of
-from jaxlayout.layout.trees import Leaf, flax_type, is_array, is_box
+from jaxlayout.layout.trees import Leaf, loaded_type, is_array, is_box
 
 LogicalRules = Mapping[str, Any] | Sequence[tuple[str, Any]]
 
@@ -19,7 +19,7 @@ _NNX_KEYS = ("out_sharding", "sharding_names")
 
 def annotation(leaf: Leaf, mesh: AnyMesh, logical_rules: LogicalRules | None) -> PartitionSpec | None:
     """The spec that a leaf's box asks for, with logical names resolved; None if it has no annotation."""
-    if isinstance(leaf.box, flax_type("flax.nnx", "Variable")):
+    if isinstance(leaf.box, loaded_type("flax.nnx", "Variable")):
         metadata = leaf.box.get_metadata()
         names, own_rules = next(filter(None, map(metadata.get, _NNX_KEYS)), None), metadata.get("sharding_rules")
     else:
@@ -63,8 +63,10 @@ def annotated(tree: Any, shardings: Sequence[NamedSharding]) -> Any:
         (value,), _ = jax.tree.flatten(node, is_leaf=lambda x: x is not node)
         dims = dims_of(specs[0], value.ndim) if is_array(value) else []
         names = tuple(axes[0] if len(axes) == 1 else axes or None for axes in dims)
-        if isinstance(node, flax_type("flax.core.meta", "Partitioned")):
-            return flax_type("flax.core.meta", "Partitioned")(value, names)
+        if isinstance(node, loaded_type("flax.core.meta", "Partitioned")):
+            return loaded_type("flax.core.meta", "Partitioned")(value, names)
+        if not is_array(value) and not dataclasses.is_dataclass(node) and not hasattr(type(node), "get_value"):
+            return value  # nnx.Optimizer of flax 0.11 fails on a Variable that holds SM3's list
         if dataclasses.is_dataclass(node) or not any(map(node.get_metadata().get, _NNX_KEYS)):
             return node
         metadata = dict(node.get_metadata())

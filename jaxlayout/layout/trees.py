@@ -25,13 +25,13 @@ def name_of(path: Path) -> str:
     return "/".join(path) or "(root)"
 
 
-def flax_type(module: str, name: str) -> Any:
-    """A flax class for ``isinstance``. Nothing is an instance of it until the user has imported that module."""
+def loaded_type(module: str, name: str) -> Any:
+    """A class of flax or equinox, for ``isinstance``. Nothing is an instance of it until the user has imported that module."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def is_box(node: Any) -> bool:
-    return isinstance(node, (flax_type("flax.core.meta", "AxisMetadata"), flax_type("flax.nnx", "Variable")))
+    return isinstance(node, (loaded_type("flax.core.meta", "AxisMetadata"), loaded_type("flax.nnx", "Variable")))
 
 
 def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> list[Leaf]:

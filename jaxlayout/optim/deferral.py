@@ -107,20 +107,35 @@ class Deferral:
         if op.bodies and is_entered(op) and self._reaches_into(op):
             return self._run_nested(op, args)
         factor, group = self._plans.get(op, (None, ()))
+        if op not in self._plans and self.partial.isdisjoint(op.inputs):
+            return op.apply(*args)
         with op.context():
             args = self._convert(args, self._forms(op.inputs), [i in group for i in range(len(args))])
-        if op not in self._plans:
-            return op.apply(*args)
-        mapped: list[int | None] = [0 if i in group else None for i in range(len(args))]
-        with op.context():
+            if op not in self._plans:
+                return op.apply(*args)
+            mapped: list[int | None] = [0 if i in group else None for i in range(len(args))]
             for i, factors in enumerate(rule(op).inputs):
                 if factor is not None and factor in factors:
                     x, dim = args[i], factors.index(factor)
-                    x = self._pin(x, dim).reshape(*x.shape[:dim], self.count, -1, *x.shape[dim + 1 :])
-                    args[i], mapped[i] = x, dim
+                    args[i] = self._pin(x, dim).reshape(*x.shape[:dim], self.count, -1, *x.shape[dim + 1 :])
+                    mapped[i] = dim
+            if op.name == "conv_general_dilated" and factor is not None:
+                return [self._pin(self._convolve(op, args, mapped), 0)]
             auto = None if specs.explicit_axes(jax.sharding.get_abstract_mesh()) else self.axes
             results = jax.vmap(op.apply, tuple(mapped), spmd_axis_name=auto)(*args)
             return results if factor is None else [self._pin(x, 0) for x in results]
+
+    def _convolve(self, op: Op, args: list[Any], dims: Sequence[Any]) -> jax.Array:
+        """vmap would make this a grouped convolution, for which the compiler may gather the batch."""
+
+        def local(*blocks: jax.Array) -> jax.Array:
+            return jax.lax.conv_general_dilated(*map(jnp.squeeze, blocks, dims), **op.params | {"out_sharding": None})[
+                None
+            ]
+
+        ins = tuple(specs.spec_of([()] * dim + [self.axes]) for dim in dims)
+        options = {"mesh": specs.in_context(self.mesh), "axis_names": set(self.axes), "check_vma": False}
+        return jax.shard_map(local, in_specs=ins, out_specs=specs.spec_of([self.axes]), **options)(*args)
 
     def _reaches_into(self, op: Op) -> bool:
         return any(link.source in self.partial for link in op.exits + op.entries + op.carries) or any(

@@ -14,7 +14,7 @@ from jaxlayout.graph.jaxpr import Graph, trace
 from jaxlayout.graph.walk import downstream
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import named_axes
-from jaxlayout.layout.trees import flax_type, is_array, leaves_of
+from jaxlayout.layout.trees import loaded_type, is_array, leaves_of
 from jaxlayout.optim import batches, modules
 from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, staged
 from jaxlayout.optim.summation import Summation, Target, wide
@@ -56,12 +56,15 @@ def value_and_grad(
         return loss(params, *args, **kwargs), None
 
     options = wrapper, count, shard_accumulators, has_aux, weighted
-    on_tree, on_module = staged(_Gradients(plain, *options)), staged(_Gradients(modules.stateful(loss), *options))
+    on_tree, on_module = (
+        staged(_Gradients(plain, *options)),
+        staged(_Gradients(modules.stateful(loss, placement), *options)),
+    )
 
     def f(params: Any, batch: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         axes = batches.data_axes(batch, placement) if given is None else given
         batches.check_batch(batch, count, placement.mesh, axes)
-        if isinstance(params, flax_type("flax.nnx", "Module")):
+        if isinstance(params, loaded_type("flax.nnx", "Module")):
             trained, mutable, rest = modules.take_apart(params, placement.table)
             value, aux, grads, mutable = on_module(trained, mutable, rest, batch, (args, kwargs), axes)
             modules.write_back(params, mutable)

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from jaxlayout.layout.trees import Path
+import jax
+
+from jaxlayout.layout.specs import MIN_BYTES, constrain
+from jaxlayout.layout.trees import Path, leaves_of, nbytes
+from jaxlayout.optim.placement import Placement
 
 
 def take_apart(model: Any, paths: Container[Path]) -> tuple[Any, Any, Any]:
@@ -17,8 +21,16 @@ def take_apart(model: Any, paths: Container[Path]) -> tuple[Any, Any, Any]:
     return params, mutable, (graphdef, frozen)
 
 
-def stateful(loss: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+def stateful(loss: Callable[..., Any], placement: Placement) -> Callable[..., tuple[Any, Any]]:
     """``loss(model, ...)`` as a pure function of the parts, which also returns the changed state."""
+
+    def placed(state: Any) -> Any:
+        """Left free, the compiler may split statistics like their gradients, and the next step compiles again."""
+        whole, values = placement.sharding([]), []
+        for leaf in leaves_of(state):
+            sharding = placement.table.get(leaf.path, whole if nbytes(leaf.value) < MIN_BYTES else None)
+            values.append(leaf.value if sharding is None else constrain(leaf.value, sharding))
+        return jax.tree.structure(state).unflatten(values)
 
     def pure(params: Any, mutable: Any, rest: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         from flax import nnx
@@ -27,7 +39,7 @@ def stateful(loss: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
         model = nnx.clone(nnx.merge(graphdef, params, frozen, mutable))
         result = loss(model, *args, **kwargs)
         carried = {path for path, _ in nnx.to_flat_state(mutable)}
-        return result, nnx.state(model, lambda path, _: path in carried)
+        return result, placed(nnx.state(model, lambda path, _: path in carried))
 
     return pure
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jaxlayout.errors import LayoutError, integer, listing, warn
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import factored, named_axes, parts_of, require_unmixed
-from jaxlayout.layout.trees import Leaf, Path, flax_type, leaves_of, name_of
+from jaxlayout.layout.trees import Leaf, Path, loaded_type, leaves_of, name_of
 
 
 class Placement:
@@ -62,7 +62,7 @@ class Placement:
                 f"The shardings have nothing for {listing(missing)}; they cover "
                 f"{listing([*map(name_of, self.table)])}. Make them from this tree, with param_shardings."
             )
-        if len(leaves) < len(self.table) and not isinstance(params, flax_type("flax.nnx", "State")):
+        if len(leaves) < len(self.table) and not isinstance(params, loaded_type("flax.nnx", "State")):
             # None and MaskedNode mark parameters that are left out on purpose, as does an nnx filter.
             kept = {leaf.path for leaf in leaves_of(params, lambda x: x is None or isinstance(x, optax.MaskedNode))}
             if extra := [name_of(p) for p in self.table if not any(p[:n] in kept for n in range(len(p) + 1))]:

@@ -14,6 +14,7 @@ from jaxlayout.layout.annotations import annotated
 from jaxlayout.layout.specs import MIN_BYTES, constrain
 from jaxlayout.layout.trees import Leaf, Path, is_array, known_sharding, leaves_of
 from jaxlayout.optim.accumulate import accumulated_update
+from jaxlayout.optim.labels import with_labels_as_trees
 from jaxlayout.optim.placement import Placement
 from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, shapes_of, staged
 from jaxlayout.optim.state import state_dims
@@ -123,9 +124,8 @@ class Wrapper:
     ) -> None:
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise LayoutError(f"tx must be an optax transformation, such as optax.adam(1e-3), not {tx!r}.")
-        self.inner = optax.with_extra_args_support(
-            tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
-        )
+        tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
+        self.inner = optax.with_extra_args_support(with_labels_as_trees(tx, placement.table))
         self.placement, self.every, self.shard_accumulators = placement, every, shard_accumulators
         self._extra_args = extra_args
         self._create = self.inner.init if every == 1 else optax.MultiSteps(self.inner, every).init

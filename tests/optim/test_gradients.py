@@ -208,6 +208,11 @@ def test_explicit_axes(loss, context):
     assert all(c.count == 1 for c in gradient_traffic(compiled))
 
 
+def test_convolutions_on_explicit_axes():
+    fn, args, _ = build(convolved, mesh_of(explicit=True, data=4, model=2), microbatches=2)
+    assert_close(fn(*args), mean_of_microbatches(convolved, PARAMS, X, 4, 2), atol=1e-5)
+
+
 def test_one_device():
     fn, args, _ = build(tied, mesh_of(data=1, model=1), microbatches=4)
     assert_close(fn(*args), mean_of_microbatches(tied, PARAMS, X, 1, 4))
