@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxlayout.errors import LayoutError
-from jaxlayout.graph.jaxpr import Graph, trace
+from jaxlayout.graph.jaxpr import MAX_DEPTH, Graph, trace
 from jaxlayout.layout.trees import Leaf, is_array, leaves_of
 
 
@@ -37,7 +37,11 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         builders.append(results)
         return outputs
 
-    return Call(trace(flat, *arrays)[0], arrays, builders[0])
+    try:
+        graph, _ = trace(flat, *arrays)
+    except RecursionError:  # Python's own limit may come before the walker's
+        raise LayoutError(f"Calls nest too far to trace; at most {MAX_DEPTH} deep is followed. Remove some.") from None
+    return Call(graph, arrays, builders[0])
 
 
 def _partition(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:

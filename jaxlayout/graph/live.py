@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
-from jaxlayout.graph.walk import downstream, propagate, walk
+from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.walk import downstream, propagate, spreader, walk
 
 Phase = Literal["plain", "forward", "backward", "update"]
 
@@ -22,13 +22,7 @@ def upstream(graph: Graph, sinks: Iterable[Value], passes: Callable[[Op], bool] 
         elif not reached.isdisjoint(op.outputs) and passes(op):
             reached.update(op.inputs)
 
-    def on_link(link: Link) -> bool:
-        new = link.target in reached and link.source not in reached
-        if new:
-            reached.add(link.source)
-        return new
-
-    propagate(graph, on_op, on_link, backward=True)
+    propagate(graph, on_op, spreader(reached, backward=True), backward=True)
     return reached
 
 

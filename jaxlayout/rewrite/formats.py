@@ -29,9 +29,13 @@ class _Padded(NamedTuple):
 
 Frames = tuple[_Strided | _Padded, ...]
 
-_RESHAPES = ("reshape", "squeeze")
 _CAST = "convert_element_type"
-CONVERSIONS = (*_RESHAPES, _CAST, "transpose", "rev", "broadcast_in_dim", "tile", "pad", "slice")
+_CONVERSIONS = (_CAST, "broadcast_in_dim", "pad", "reshape", "rev", "slice", "squeeze", "tile", "transpose")
+
+
+def is_conversion(op: Op) -> bool:
+    """A split into one piece counts: it is what is left of unpacking a buffer that holds one array."""
+    return op.name in _CONVERSIONS or (op.name == "split" and len(op.outputs) == 1)
 
 
 def restores_elements(ops: Sequence[Op]) -> bool:
@@ -70,7 +74,7 @@ def _convert(frames: Frames, op: Op) -> Frames | None:
             return _slice(frames, shape, result, [-low for low, _, _ in amounts], (1,) * len(shape))
         return _pad(frames, shape, result, amounts) if min(map(min, amounts)) >= 0 else None
     order = params["permutation"] if op.name == "transpose" else params.get("dimensions")
-    if op.name in (_CAST, "squeeze") or (op.name == "reshape" and order is None):
+    if op.name in (_CAST, "split", "squeeze") or (op.name == "reshape" and order is None):
         return frames
     below, dims = _top(frames, shape)
     if op.name == "rev":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.stated import typed
-from jaxlayout.rewrite.formats import CONVERSIONS, lossy_cast, restores_elements
+from jaxlayout.rewrite.formats import is_conversion, lossy_cast, restores_elements
 
 ALL_REDUCES = ("psum", "psum_invariant", "unreduced_psum")
 _JOINS = ("concatenate", "stack")
@@ -92,13 +92,13 @@ class Mirrors:
         )
         found = Match()
         gone = (
-            [op for op in before[:i][::-1] if op.name in CONVERSIONS],
-            [op for op in after[:j] if op.name in CONVERSIONS],
+            [op for op in before[:i][::-1] if is_conversion(op)],
+            [op for op in after[:j] if is_conversion(op)],
         )
         if any(gone):
             found.pairs.append(Pair(*gone))
         found.skipped = gone[0] + gone[1]
-        found.scalings = {op: self._data(op) for op in before[:i] + after[:j] if op.name not in CONVERSIONS}
+        found.scalings = {op: self._data(op) for op in before[:i] + after[:j] if not is_conversion(op)}
         casts = casts and all(op.name == "pvary" for op in found.scalings)
         if not self._unbundle(sources[i], targets[j], casts, found):
             found.pieces.append(sources[i])
@@ -122,7 +122,7 @@ class Mirrors:
         if op.name in ("mul", "div"):
             same = op.inputs[self._data(op)].dtype == op.outputs[0].dtype
             return same and self._is_number(op.inputs[1 - self._data(op)])
-        return op.name in CONVERSIONS or (op.name == "pvary" and len(op.inputs) == 1)
+        return is_conversion(op) or (op.name == "pvary" and len(op.inputs) == 1)
 
     def _backwards(self, value: Value) -> Iterator[Op]:
         while (op := self._makers.get(value)) and self._on_chain(op) and len(self._readers[value]) == 1:
@@ -181,13 +181,13 @@ class Mirrors:
     def _left_over(self, source: Value, target: Value, before: list[Op], after: list[Op], peeled: bool) -> list[Pair]:
         """The conversions that remain next to the all-reduce, with the reason."""
         shared = [False, False]
-        first, last = [op for op in before if op.name in CONVERSIONS], [op for op in after if op.name in CONVERSIONS]
+        first, last = [op for op in before if is_conversion(op)], [op for op in after if is_conversion(op)]
         start = before[-1].inputs[self._data(before[-1])] if before else source
         end = after[-1].outputs[0] if after else target
         maker, readers = self._makers.get(start), [op for op in self._readers[end] if op]
-        if maker and maker.name in CONVERSIONS + _JOINS and maker not in self._claimed:
+        if maker and (is_conversion(maker) or maker.name in _JOINS) and maker not in self._claimed:
             first, shared[0] = [*first, maker], len(self._readers[start]) > 1
-        if beyond := [op for op in readers if op.name in CONVERSIONS + _CUTS]:
+        if beyond := [op for op in readers if (is_conversion(op) or op.name in _CUTS)]:
             pieces = maker and maker.name in _JOINS and len(beyond) == len(self._readers[end])
             last, shared[1] = last + beyond, len(self._readers[end]) > 1 and not pieces
         if not (first and last) and (peeled or not first):
@@ -197,7 +197,7 @@ class Mirrors:
             reason = "a value between them has more than one reader"
         elif not last:
             reason = "nothing after the all-reduce undoes it"
-        elif all(op.name in CONVERSIONS for op in chain) and _undoes(start, end, chain, casts=True):
+        elif all(is_conversion(op) for op in chain) and _undoes(start, end, chain, casts=True):
             reason = "a scaling, or another piece of the same all-reduce, needs the wide dtype"
         else:
             reason = lossy_cast(chain) or "the second is not the inverse of the first"
@@ -212,7 +212,7 @@ def _undoes(source: Value, target: Value, ops: Sequence[Op], casts: bool) -> boo
     cast = any(op.outputs[0].dtype != source.dtype for op in ops)
     if cast and (not casts or lossy_cast(ops) or any(op.name in ("mul", "div") for op in ops)):
         return False
-    return restores_elements([op for op in ops if op.name in CONVERSIONS])
+    return restores_elements([op for op in ops if is_conversion(op)])
 
 
 def _axis(op: Op) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 
 from jaxlayout.display.page import Drawable, Page, Table
 from jaxlayout.errors import LayoutError, warn
@@ -59,11 +61,13 @@ class Split:
         if any(isinstance(x, jax.core.Tracer) for x in (*arrays, jax.lax.iota("int32", 0))):
             warn("split runs its function whole under jit, grad or vmap. Transform the function first, then split it.")
             return self._fn(*args, **kwargs)
-        return self._program(args, kwargs).run(arrays)
+        with _no_mesh():
+            return self._program(args, kwargs).run(arrays)
 
     def explain(self, *args: Any, **kwargs: Any) -> Steps:
         """The ``steps`` of a call with these arrays or ``ShapeDtypeStruct``s: who computes what, and what merges."""
-        return self._program(args, kwargs).steps()
+        with _no_mesh():
+            return self._program(args, kwargs).steps()
 
     def _program(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Program":
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -129,7 +133,9 @@ class _Program:
         original, copy = self._copies.get(task, (lambda: None, None))
         if original() is source and not copy.is_deleted():
             return copy
-        part = source[(slice(None),) * region[0] + (slice(*region[1]),)] if region else source
+        # By way of the host, so that an array on a mesh loses the mesh from its type.
+        whole = np.asarray(source) if isinstance(source, jax.Array) and len(source.devices()) > 1 else source
+        part = whole[(slice(None),) * region[0] + (slice(*region[1]),)] if region else whole
         copy, copies = jax.device_put(part, self._devices[task.device]), self._copies
         if value.is_constant:
             copies[task] = (lambda: source), copy
@@ -140,6 +146,11 @@ class _Program:
     def steps(self) -> Steps:
         inputs = set(self._graph.inputs)
         return Steps(tuple(_step(op, self._division, self._devices, inputs) for op in self._graph.ops))
+
+
+def _no_mesh() -> Any:
+    """A context without the caller's mesh, under which nothing may run on one device alone."""
+    return jax.set_mesh(Mesh(np.empty((), object), ()))
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:

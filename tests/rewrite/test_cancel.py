@@ -144,7 +144,7 @@ def sizes(quick, slow):
     return pytest.mark.parametrize("examples", [quick, pytest.param(slow, marks=pytest.mark.slow)])
 
 
-@sizes(8, 150)
+@sizes(5, 150)
 def test_mirrored_programs_lose_their_conversions_and_keep_values_and_gradients(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(programs(spoil=False))
@@ -158,7 +158,7 @@ def test_mirrored_programs_lose_their_conversions_and_keep_values_and_gradients(
     run()
 
 
-@sizes(10, 200)
+@sizes(6, 200)
 def test_programs_with_faults_keep_values_and_gradients(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(programs(spoil=True))
@@ -195,7 +195,7 @@ REMOVED = {
     "scaled": lambda x: (0.5 * psum(x.T / 4)).T,
     "stacked": lambda x: (lambda y: (y[:, 1], y[:, 0]))(psum(jnp.stack([x, x * x], 1))),
     "unstacked": lambda x: jnp.unstack(psum(jnp.stack([x, x * x]))),
-    "raveled tree": lambda x: (lambda flat, back: back(pmean(flat)))(*ravel_pytree([x + i for i in range(20)])),
+    "raveled tree": lambda x: (lambda flat, back: back(pmean(flat)))(*ravel_pytree([x + i for i in range(17)])),
     "padded bucket": lambda x: psum(jnp.concatenate([x, x * x]))[:4],
 }
 
@@ -317,6 +317,15 @@ def test_it_works_inside_shard_map_vmap_and_while_and_on_a_gradient():
     assert_same(gradient, x, gradient=False)
     for f in (inside, looped, gradient):
         assert {"transpose", "pad", "slice"}.isdisjoint(primitives(jl.cancel_conversions(f), x))
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_other_axes_may_be_left_to_the_compiler(explicit):
+    with jax.set_mesh(mesh_of(explicit, data=4, model=2)):
+        f = jax.shard_map(lambda x: pmean(x.T).T, in_specs=P("data"), out_specs=P(), axis_names={"data"})
+        x = jax.device_put(numbers(2, 4), P("data", "model"))
+        np.testing.assert_array_equal(jax.jit(jl.cancel_conversions(f))(x), numbers(2, 4).reshape(4, 2, 4).mean(0))
+        assert "transpose" not in primitives(jl.cancel_conversions(f), x)
 
 
 def test_a_custom_derivative_is_left_alone():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, mesh_of
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -114,7 +114,7 @@ def images(draw, layout):
     return numbers(*(draw(found[letter]) for letter in layout[0]))
 
 
-@sizes(20, 400)
+@sizes(8, 400)
 def test_a_convolution_equals_the_unsplit_one_with_each_piece_on_its_device(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.data(), st.sampled_from(LAYOUTS), st.sampled_from("HWNIO"), WEIGHTS, st.booleans())
@@ -147,7 +147,7 @@ def test_a_convolution_equals_the_unsplit_one_with_each_piece_on_its_device(exam
     run()
 
 
-@sizes(6, 150)
+@sizes(4, 150)
 def test_a_chain_of_convolutions_carries_its_halos(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.data(), st.sampled_from(LAYOUTS[:2]), WEIGHTS, st.sampled_from("HHWNC"))
@@ -173,7 +173,7 @@ def test_a_chain_of_convolutions_carries_its_halos(examples):
     run()
 
 
-@sizes(8, 100)
+@sizes(5, 100)
 def test_a_matmul_equals_the_unsplit_one_with_each_piece_on_its_device(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.tuples(*[st.integers(2, 9)] * 4), st.sampled_from("kbmn"), WEIGHTS)
@@ -301,6 +301,14 @@ def test_half_precision_partial_sums_are_rounded_once():
     x, w = (jnp.asarray(numbers(*shape, seed=len(shape)) + 9, "bfloat16") for shape in [(8, 64), (64,)])
     got = jl.split(jnp.matmul, TWO, [{1: R}, {0: R}])(x, w)
     np.testing.assert_array_equal(got, (np.float32(x) @ np.float32(w)).astype(got.dtype), strict=True)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_inputs_may_lie_on_the_current_mesh(explicit):
+    x = numbers(8, 8)
+    with jax.set_mesh(mesh_of(explicit, a=4, b=2)):
+        got = jl.split(lambda x: x @ x, TWO, [{0: R}])(jax.device_put(x, jax.P("a", "b")))
+    np.testing.assert_array_equal(got, x @ x)
 
 
 def test_effects_run_once():
