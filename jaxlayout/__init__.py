@@ -3,17 +3,43 @@
 The names below are the whole public API; submodules are internal.
 """
 
+from jaxlayout.costs.report import Report, report
+from jaxlayout.display.show import show
 from jaxlayout.errors import LayoutError
+from jaxlayout.graph.check import Finding, check
 from jaxlayout.layout.mesh import make_mesh
 from jaxlayout.layout.model import TensorLayout, adafactor_layouts
 from jaxlayout.layout.params import param_shardings
 from jaxlayout.layout.strategy import read_strategy
+from jaxlayout.optim.gradients import value_and_grad
+from jaxlayout.optim.wrapper import shard_optimizer, state_shardings
+from jaxlayout.planner.plan import Plan, plan
+from jaxlayout.reshard.arrays import redistribute, reshape
+from jaxlayout.reshard.route import Route, route
+from jaxlayout.rewrite.cancel import cancel_conversions
+from jaxlayout.rewrite.split import split
 
 __all__ = [
+    "Finding",
     "LayoutError",
+    "Plan",
+    "Report",
+    "Route",
     "TensorLayout",
     "adafactor_layouts",
+    "cancel_conversions",
+    "check",
     "make_mesh",
     "param_shardings",
+    "plan",
     "read_strategy",
+    "redistribute",
+    "report",
+    "reshape",
+    "route",
+    "shard_optimizer",
+    "show",
+    "split",
+    "state_shardings",
+    "value_and_grad",
 ]

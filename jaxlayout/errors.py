@@ -2,6 +2,8 @@
 
 import inspect
 import operator
+import re
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +25,14 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, LayoutWarning, stacklevel=level)
+
+
+def in_cell(source: str) -> str:
+    """``file:line``, with the temporary file of a notebook's cell called ``In[n]``, as the reader knows it."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    file = re.split(r":\d", source)[0]
+    named = shell and hasattr(shell.compile, "format_code_name") and shell.compile.format_code_name(file)  # IPython 8
+    return named[1] + source[len(file) :] if named else source
 
 
 def integer(value: Any, what: str, minimum: int | None = None) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -106,7 +108,8 @@ def _collectives(collectives: Sequence[Collective]) -> Table:
     totals = {key: sum(c.bytes_received for c in group) for key, group in groups.items()}
     rows: list[list[Cell]] = []
     for key in sorted(groups, key=lambda key: -totals[key]):
-        first, *others = max(groups[key], key=lambda c: c.bytes_received).shape.split(", ")
+        shapes = max(groups[key], key=lambda c: c.bytes_received).shape.split(", ")
+        first, *others = sorted(shapes, key=lambda s: -math.prod(map(int, re.findall(r"\d+", s.partition("[")[2]))))
         shape = Toned(first + ", …" * (bool(others) or len({c.shape for c in groups[key]}) > 1), "quiet")
         count, bar = sum(c.count for c in groups[key]), Bar(totals[key], max(totals.values()))
         rows.append([*key[:2], brief(key[2]), shape, count, size(totals[key]), bar])

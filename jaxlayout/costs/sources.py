@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxlayout.costs.hlo import Module, Site
+from jaxlayout.errors import in_cell
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _REPORT = os.path.dirname(__file__) + os.sep
@@ -30,7 +31,7 @@ class Sources:
         while queue and len(seen) < _REACH:
             here = queue.popleft()
             if (frames := list(_frames(self._module, here))) and not frames[0].startswith(_REPORT):
-                return _users(frames) or self._callers.get(frames[0], frames[0])
+                return in_cell(_users(frames) or self._callers.get(frames[0], frames[0]))
             new = [reader for reader in _readers(self._module, here) if reader.instruction not in seen]
             queue.extend(new)
             seen.update(reader.instruction for reader in new)

@@ -42,6 +42,7 @@ class Step:
         while isinstance(fn, functools.partial):  # which would hide a jit's donations and shardings
             args, keywords = (*fn.args, *args), fn.keywords | keywords
             fn = fn.func
+        fn = getattr(fn, "_jitted", fn)  # what `Plan.jit` returns only places its arguments for a jit
         self.name, self.args = getattr(fn, "__name__", type(fn).__name__), tuple(args)
         self.leaves = _by_argument(named_arrays(fn, args), args)
         _check(self.leaves)

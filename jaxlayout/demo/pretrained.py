@@ -51,4 +51,6 @@ def load(name: str) -> tuple[gpt2.Config, Any, Any]:
         if key not in stored or stored[key].shape != leaf.value.shape:
             raise LayoutError(f"{name}: its weights have no {key} of shape {leaf.value.shape}. Pass a GPT-2 model.")
         arrays.append(np.asarray(stored[key], np.float32))
+    # From tokenizers 1.0 on, only the compiled form encodes.
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     return config, jax.tree.structure(shapes).unflatten(arrays), tokenizer

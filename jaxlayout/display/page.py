@@ -56,6 +56,9 @@ class Drawable:
         page = self._page()
         return markup.render(page.title, page.subtitle, page.parts)
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": str(self), "text/html": self._repr_html_()}
+
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 

@@ -19,7 +19,7 @@ from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
 from jaxlayout import compat
-from jaxlayout.errors import LayoutError
+from jaxlayout.errors import LayoutError, in_cell
 from jaxlayout.layout.specs import constrain
 
 MAX_DEPTH = 64
@@ -92,7 +92,11 @@ class Op:
     @property
     def source(self) -> str:
         """The user's line, as ``file:line:column (function)``."""
-        return source_info_util.summarize(self._origin)
+        return in_cell(source_info_util.summarize(self._origin))
+
+    @property
+    def primitive(self) -> Any:
+        return self._eqn.primitive
 
     @property
     def scope(self) -> str:
@@ -170,7 +174,8 @@ def _read(closed: Any, inputs: list[Value], ops: list[Op], depth: int, caller: A
         else:
             results = [Value(var.aval) for var in eqn.outvars]
             ops.append(op := Op(name, eqn.params, operands, results, eqn, origin))
-            op.bodies = [_graph(body, depth + 1, None) for body in _bodies(op)]
+            inside = origin.replace(name_stack=source_info_util.new_name_stack())
+            op.bodies = [_graph(body, depth + 1, inside) for body in _bodies(op)]
             if op.bodies:
                 _connect(op)
         values.update(zip(eqn.outvars, results, strict=True))

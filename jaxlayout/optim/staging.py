@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, PartitionSpec
 
-from jaxlayout.layout.specs import AnyMesh, explicit_axes
+from jaxlayout.layout.specs import AnyMesh, explicit_axes, in_context
 from jaxlayout.layout.trees import is_array
 
 
@@ -43,11 +43,13 @@ def staged(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def mesh_context(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
     """What ``jax.set_mesh`` would have set up for tracing on Explicit axes."""
+    mesh = in_context(mesh)
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if explicit_axes(mesh) else contextlib.nullcontext()
 
 
 def on_auto_axes(mesh: AnyMesh, fn: Callable[..., Any], *args: Any) -> Any:
     """Call ``fn`` with every axis Auto. Unlike ``auto_axes``, this leaves it to the caller to place the results."""
+    mesh = in_context(mesh)
     if not explicit_axes(mesh):
         return fn(*args)
     arrays, rebuild = partition(args, is_array)
