@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize, sparse
 
-Key = tuple[int, ...]
+from jaxlayout.planner.shortlist import Key, shortlist
 
+MAX_COLUMNS = 250_000
+"""Beyond this, each variable keeps only a shortlist of its choices."""
 FIRST_COLUMNS = 3000
 """The columns that the first integer solve gets."""
 EXACT_COLUMNS = 500
@@ -33,6 +35,9 @@ class Terms(dict[Key, np.ndarray]):
             key, table = (key[table.shape[0] == 1],), table.ravel()
         self[key] = self[key] + table if key in self else table
 
+    def among(self, kept: Sequence[np.ndarray]) -> "Terms":
+        return Terms({key: table[np.ix_(*(kept[i] for i in key))] for key, table in self.items()})
+
     def at(self, choice: Sequence[int]) -> float:
         return float(sum(table[tuple(choice[i] for i in key)] for key, table in self.items()))
 
@@ -45,7 +50,7 @@ class Solution(NamedTuple):
 
     @property
     def gap(self) -> float:
-        return max(0.0, 1 - self.bound / self.value) if self.value > 0 else 0.0
+        return max(0.0, float(1 - self.bound / self.value)) if self.value > 0 else 0.0
 
 
 def solve(
@@ -55,11 +60,27 @@ def solve(
 
     With no limit, the largest load is added to the cost instead. ``TimeoutError`` says that no choice was
     found in ``seconds``. Once there is one, the search for a better one ends after ``patience`` seconds.
-
-    The relaxation comes first. Its reduced costs say what taking each column would add at least, so the integer
-    solves start with the few cheapest, and take more only while a better answer could hide among the rest.
     """
     deadline = time.monotonic() + seconds
+    if sum(table.size for table in cost.values()) <= MAX_COLUMNS:
+        return _solve(counts, cost, loads, limit, deadline, patience)
+    kept, bound = shortlist(counts, cost, loads, limit)
+    found = _solve([*map(len, kept)], cost.among(kept), [load.among(kept) for load in loads], limit, deadline, patience)
+    if found is None:
+        return None
+    choice = [int(own[i]) for own, i in zip(kept, found.choice, strict=True)]
+    if limit is None:
+        return Solution(choice, found.value, bound)
+    _polish(choice, cost, loads, limit)
+    return Solution(choice, cost.at(choice), bound)
+
+
+def _solve(
+    counts: Sequence[int], cost: Terms, loads: Sequence[Terms], limit: float | None, deadline: float, patience: float
+) -> Solution | None:
+    """The relaxation comes first. Its reduced costs say what taking each column would add at least, so the
+    integer solves start with the few cheapest, and take more only while a better answer could hide among the rest.
+    """
     matrix = _Matrix(counts, cost, loads, limit)
     relaxed = matrix.relax(deadline)
     if relaxed is None:

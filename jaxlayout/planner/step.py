@@ -147,7 +147,7 @@ def _pin(leaf: Leaf, mesh: Mesh) -> PartitionSpec | None:
     if any(mesh.shape.get(axis) != sharding.mesh.shape[axis] for axis in specs.used_axes(sharding.spec)):
         raise LayoutError(
             f"{leaf.name} is pinned to {sharding.spec} on the mesh {dict(sharding.mesh.shape)}, but the plan is for "
-            f"{dict(mesh.shape)}. Put it on that mesh, or pass a ShapeDtypeStruct with no sharding to leave it free."
+            f"{dict(mesh.shape)}. Use one mesh for both, or pass a ShapeDtypeStruct with no sharding to leave it free."
         )
     specs.checked_dims(leaf.name, sharding.spec, leaf.value.shape, mesh)
     return sharding.spec

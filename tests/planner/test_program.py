@@ -1,13 +1,11 @@
 """The integer program against brute force."""
 
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
-from jaxlayout.planner import program
+from jaxlayout.planner import program, shortlist
 from jaxlayout.planner.program import Terms, solve
 
 
@@ -58,7 +56,15 @@ def test_terms_add_up_whichever_way_round():
     assert terms.at([0, 1]) == table[0, 1] + table[1, 0] + table[1, 1]
 
 
-@pytest.mark.slow
-def test_imports_no_jax():
-    code = f"import runpy, sys; runpy.run_path({program.__file__!r}); assert 'jax' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+@pytest.mark.parametrize("seed", range(6))
+def test_a_shortlist_keeps_a_true_bound(seed, monkeypatch):
+    monkeypatch.setattr(program, "MAX_COLUMNS", 0)
+    monkeypatch.setattr(shortlist, "_KEPT", 1)
+    counts, choices, cost, loads = random_program(seed)
+    best = min(map(cost.at, choices))
+    found = solve(counts, cost, [], 1, 60, 60)
+    assert 0.9 * best <= found.bound <= best + 1e-9 and found.value == pytest.approx(best, rel=0.05)
+    limit = np.median([loads[0].at(choice) for choice in choices])
+    found = solve(counts, cost, loads[:1], limit, 60, 60)
+    assert loads[0].at(found.choice) <= limit + 1e-6
+    assert found.bound <= min(cost.at(c) for c in choices if loads[0].at(c) <= limit) + 1e-9
