@@ -115,6 +115,7 @@ def test_fine_tuning(execute, devices):
     checks = f"""
 assert mesh.size == {devices}
 assert np.isfinite(losses).all() and held_out_losses[STEPS] < held_out_losses[0]
+assert np.isclose(evaluate(jax.device_put(weights, shardings), test_batch), held_out_losses[0])
 assert states["AdaFactor"] < states["AdamW"] / 100
 assert reports[16].peak_bytes < reports[1].peak_bytes / 2
 """
@@ -140,5 +141,5 @@ assert fsdp[0] < zero[0] == plain[0] and zero[1] < plain[1]
 assert plan.peak_bytes <= reports[largest, "FSDP"].memory
 """
     shown = execute(FIT, checks)
-    assert count(shown, "image/png") == 2
+    assert count(shown, "image/png") == 1
     assert "Plan for step" in shown[-1]["text/html"]
