@@ -1,0 +1,36 @@
+"""The examples in the README, the docs and the docstrings run, and the docs' links lead somewhere."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxlayout
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
+    for example in EXAMPLE.finditer(text):
+        exec(compile("\n" * text.count("\n", 0, example.start(1)) + example[1], page, "exec"), names)
+
+
+def test_docstrings():
+    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(jaxlayout.__path__, "jaxlayout.")]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(r.attempted for r in results) > 0 and sum(r.failed for r in results) == 0
+
+
+def test_links():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", EXAMPLE.sub("", page.read_text("utf-8"))):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    assert all(f"docs/{page.name}" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
