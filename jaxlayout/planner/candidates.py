@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxlayout.graph.jaxpr import Value
 from jaxlayout.graph.rules import Factors
@@ -112,7 +112,7 @@ class Candidates:
         """Light tasks share a node when a value between them carries every factor of both."""
         tasks = self.tasks
         written = {value: (task, row) for task in tasks.order if task.light for value, row in task.writes}
-        neighbours = collections.defaultdict(list)
+        neighbours: dict[Task, list[tuple[Task, Any]]] = collections.defaultdict(list)
         for task in tasks.order:
             for read in task.reads:
                 if task.light and task.sizes and read.value in written and tasks.has_layout(read.value):

@@ -35,5 +35,5 @@ def run_untyped(op: Op, xs: Sequence[Any], mesh: Mesh) -> list[Any]:
         return jax.sharding.explicit_axes(op.apply, axes=axes, in_sharding=specs)(*xs) if axes else op.apply(*xs)
     untyped = {key: None for key in ("sharding", "out_sharding") if key in op.params and "constraint" not in op.name}
     with op.context():
-        results = compat.bind(op._eqn.primitive, xs, op.params | untyped)
+        results = compat.bind(op.primitive, xs, op.params | untyped)
     return list(results) if isinstance(results, list | tuple) else [results]

@@ -110,7 +110,8 @@ class Moves:
         # To csgraph a zero is no edge, so a slice gets a time far below any collective's.
         times = np.where(shares > 0, shares * nbytes / self.chip.link_bandwidth + self.chip.link_latency, 1e-18)
         graph = sparse.csr_array((times, (starts, ends)), shape=(len(index),) * 2)
-        return index, *csgraph.dijkstra(graph, return_predecessors=True)
+        shortest, previous = csgraph.dijkstra(graph, return_predecessors=True)
+        return index, shortest, previous
 
     def _build_graph(self, sizes: tuple[int, ...]) -> tuple[dict[Dims, int], np.ndarray, np.ndarray, np.ndarray]:
         """The single moves between layouts, each with the share of the array that a device receives."""

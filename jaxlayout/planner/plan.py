@@ -14,6 +14,7 @@ from jaxlayout.costs.compiling import Refusal, compile_or_refuse
 from jaxlayout.costs.measure import Measured
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.errors import LayoutError, integer
+from jaxlayout.graph.calls import require_callable
 from jaxlayout.planner import summary
 from jaxlayout.planner.moves import Moves
 from jaxlayout.planner.problem import Layouts, Problem
@@ -40,15 +41,19 @@ class Plan(Drawable):
     """The first argument's layouts, as rules for ``param_shardings``."""
     peak_bytes: int
     """Per device, as compiled: arguments + outputs + temporaries - aliased."""
+    flops: float
+    """Per device, as compiled, loops included."""
+    bytes_received: float
+    """Per device, as compiled, loops included."""
     seconds: float
-    """The modelled step time: the compiled FLOPs and bytes received at the chip's peak rates, with no overlap."""
+    """The modelled step time: ``flops`` and ``bytes_received`` at the chip's peak rates, with no overlap."""
     gap: float
     """By the planner's own costs, the best plan may be faster by at most this share."""
 
     def __init__(self, step: Step, tasks: Tasks, attempt: Attempt, budget: int | None, jitted: Any) -> None:
         self.in_shardings, self.out_shardings = step.shardings(attempt.layouts)
         self.rules = summary.rules(self.in_shardings[0]) if self.in_shardings else {}
-        self.peak_bytes, self.seconds = attempt.verdict.peak_bytes, attempt.verdict.seconds
+        self.peak_bytes, self.flops, self.bytes_received, self.seconds = attempt.verdict
         self.gap = attempt.solution.gap
         self._jitted = Placing(jitted, self.in_shardings)
         self._shown = summary.page(step, tasks, attempt, budget, self.rules)
@@ -101,8 +106,7 @@ def plan(
     [(64, 64), (512, 64)]
     >>> w = p.jit()(w, x)
     """
-    if not callable(fn):
-        raise LayoutError(f"fn must be a function, not {fn!r}. Pass the step first, then its arguments.")
+    require_callable(fn)
     if integer(carry, "carry", 0) > len(args):
         raise LayoutError(f"carry={carry}, but there are only {len(args)} arguments. Count arguments, not leaves.")
     if isinstance(time_limit, bool) or not isinstance(time_limit, numbers.Real) or not float(time_limit) > 0:

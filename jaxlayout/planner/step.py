@@ -1,14 +1,15 @@
 """The user's step: its checked arguments, its graph, and the jitted function that runs it under a plan."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.errors import LayoutError
+from jaxlayout.graph.calls import named_arrays
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.layout import specs
 from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of
@@ -19,7 +20,7 @@ from jaxlayout.planner.problem import Layouts
 
 class Step:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], mesh: Mesh, carry: int, donate: bool) -> None:
-        self.mesh, self.names = mesh, argument_names(fn, len(args))
+        self.mesh, self.names = mesh, [leaf.name for leaf in named_arrays(fn, [np.zeros(())] * len(args))]
         self.name = getattr(fn, "__name__", "step")
         self.donated = tuple(range(carry * donate))
         self.leaves = [
@@ -28,7 +29,7 @@ class Step:
             for leaf in leaves_of(arg)
         ]
         self.pins = [_pin(leaf, mesh) for leaf in self.leaves]
-        self.in_tree = jax.tree.structure(tuple(args))
+        self.in_tree = _tree(tuple(args))
         self.shapes = self.in_tree.unflatten(map(_shape, self.leaves))
         self.carried = len(jax.tree.leaves(self.shapes[:carry]))
         self.typed = False
@@ -44,7 +45,7 @@ class Step:
                 placed = [NamedSharding(mesh, pin or PartitionSpec()) for pin in self.pins]
                 shapes = self.in_tree.unflatten(map(_shape, self.leaves, placed))
                 self.graph, results = trace(lambda *xs: fn(*xs), *shapes)
-        self.out_tree = jax.tree.structure(results)
+        self.out_tree = _tree(results)
         _check_carry(self.names, self.shapes[:carry], results)
 
     def shardings(self, layouts: Layouts) -> tuple[Any, Any]:
@@ -102,10 +103,10 @@ class Placing:
         self.__name__ = jitted.__name__
 
     def __call__(self, *args: Any) -> Any:
-        if jax.tree.structure(args) != jax.tree.structure(self._shardings):
+        if _tree(args) != _tree(self._shardings):
             raise LayoutError(
-                f"The arguments are {jax.tree.structure(args)}, but the plan was made for "
-                f"{jax.tree.structure(self._shardings)}. Pass that tree, or make another plan."
+                f"The arguments are {_tree(args)}, but the plan was made for "
+                f"{_tree(self._shardings)}. Pass that tree, or make another plan."
             )
         return self._jitted(*jax.tree.map(_placed, args, self._shardings))
 
@@ -120,12 +121,8 @@ def _placed(x: Any, sharding: NamedSharding) -> Any:
     return jax.device_put(x.copy(), sharding)
 
 
-def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        found = [p.name for p in inspect.signature(fn).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    except (TypeError, ValueError):
-        found = []
-    return [found[i] if i < len(found) else f"args[{i}]" for i in range(count)]
+def _tree(x: Any) -> Any:
+    return jax.tree.structure(x)
 
 
 def _kind(x: Any) -> str:
@@ -155,7 +152,7 @@ def _pin(leaf: Leaf, mesh: Mesh) -> PartitionSpec | None:
 
 def _check_carry(names: Sequence[str], carried: Sequence[Any], results: Any) -> None:
     def kinds(tree: Any) -> Any:
-        return jax.tree.structure(tree), [_kind(x) for x in jax.tree.leaves(tree)]
+        return _tree(tree), [_kind(x) for x in jax.tree.leaves(tree)]
 
     if not carried or (len(carried) == 1 and kinds(results) == kinds(carried[0])):
         return
@@ -164,11 +161,8 @@ def _check_carry(names: Sequence[str], carried: Sequence[Any], results: Any) -> 
     if len(returned) < len(carried):
         raise LayoutError(f"carry={len(carried)}, but the step returns only {len(returned)}. {remedy}")
     for name, before, after in zip(names, carried, returned, strict=False):
-        if jax.tree.structure(before) != jax.tree.structure(after):
-            raise LayoutError(
-                f"{name} is carried as {jax.tree.structure(before)}, but comes back as {jax.tree.structure(after)}. "
-                + remedy
-            )
+        if _tree(before) != _tree(after):
+            raise LayoutError(f"{name} is carried as {_tree(before)}, but comes back as {_tree(after)}. " + remedy)
         for leaf, x in zip(leaves_of(before), jax.tree.leaves(after), strict=True):
             if _kind(leaf.value) != _kind(x):
                 where = "/".join((name, *leaf.path))

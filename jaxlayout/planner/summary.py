@@ -24,7 +24,7 @@ def rules(shardings: Any) -> dict[str, PartitionSpec]:
     for leaf in leaves_of(shardings):
         pattern = r"\d+".join(map(re.escape, re.split(r"\d+", leaf.name)))
         groups.setdefault(pattern, {})[re.escape(leaf.name)] = specs.spec_of(specs.dims_of(leaf.value.spec, 0))
-    found = {}
+    found: dict[str, PartitionSpec] = {}
     for pattern, members in groups.items():
         shared = len(members) > 1 and len(set(members.values())) == 1
         found |= dict.fromkeys([pattern], next(iter(members.values()))) if shared else members

@@ -175,7 +175,8 @@ class Tasks:
     def _fixed(self, op: Op, trips: int, specs: Sequence[PartitionSpec]) -> None:
         """An op that has chosen already. Only what it asks of its neighbours matters."""
         sizes: list[int] = []
-        rows, pinned = [], {}
+        pinned: dict[int, Axes] = {}
+        rows = []
         for value, spec in zip(op.inputs + op.outputs, specs, strict=True):
             rows.append(tuple(range(len(sizes), len(sizes) + len(value.shape))))
             pinned |= self.pins(spec, value.shape, len(sizes))

@@ -95,7 +95,7 @@ def test_a_small_batch_gets_megatron():
     args = mlp(16, 256, 2048)
     p = plan(step_of(), *args, mesh=mesh_of(model=8), carry=2)
     assert p.rules == {"^0/up$": P(None, "model"), "^0/down$": P("model")}
-    assert measured(p, *args).bytes_received <= 2 * 7 / 8 * 4 * 16 * 256 + 16
+    assert measured(p, *args).bytes_received == p.bytes_received <= 2 * 7 / 8 * 4 * 16 * 256 + 16
 
 
 def progression(mesh, args, shares):
@@ -115,9 +115,13 @@ def test_shrinking_budgets_get_zero_and_then_fsdp():
 
 
 @pytest.mark.tpu
-def test_shrinking_budgets_get_zero_and_then_fsdp_on_tpu():
-    found = progression(jl.make_mesh({"data": 8}, topology="v5e:2x4"), mlp(8192, 2048, 2048, 2), (0.7, 0.35))
-    assert found == [(False, False), (False, True), (True, True)]
+def test_a_compile_only_tpu_mesh_sets_the_chip_and_the_budget():
+    mesh = jl.make_mesh({"model": 8}, topology="v5e:2x4")
+    p = plan(step_of(), *mlp(128, 128, 16384), mesh=mesh, carry=2)
+    assert p.rules == {"^0/up$": P(None, "model"), "^0/down$": P("model")} and "v5e" in str(p)
+    huge = Shape((2**16, 2**17), "float32", sharding=NamedSharding(mesh, P()))
+    with pytest.raises(jl.LayoutError, match=r"No plan fits in 16.9 GB per device. The smallest plan needs 3\d"):
+        plan(lambda x: x + 1, huge, mesh=mesh, carry=1)
 
 
 @pytest.mark.parametrize(
