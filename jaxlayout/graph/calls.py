@@ -50,7 +50,7 @@ def _partition(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 
     def combine(arrays: Sequence[Any]) -> Any:
         rest = iter(arrays)
-        return structure.unflatten([others[i] if i in others else next(rest) for i in range(structure.num_leaves)])
+        return jax.tree.unflatten(structure, [others[i] if i in others else next(rest) for i in range(len(leaves))])
 
     return [leaf for leaf in leaves if is_traced(leaf)], combine
 

@@ -264,7 +264,7 @@ def _jit(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
     return placed(body(*placed(args, "in")), "out")
 
 
-def _shard_map(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+def _shard_map(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> Sequence[Any]:
     options = {key: op.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
     return jax.shard_map(lambda *xs: tuple(body(*xs)), axis_names=compat.manual_axes(op.params), **options)(*args)
 
