@@ -64,7 +64,7 @@ class Cancelled:
             return op.rebuild(inputs, lambda body, values: replay(body, values, run))
 
         actions |= {outer: enter for op, enclosing in walk(call.graph) if op in actions for outer in enclosing}
-        return call.results(replay(call.graph, call.arrays, run))
+        return call.results(replay(call.graph, call.arrays, run), (args, kwargs))
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """What a call with these arrays or ``ShapeDtypeStruct``s removes, and what it keeps and why."""

@@ -55,14 +55,14 @@ class Split:
         self._programs: dict[Any, _Program] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, (args, kwargs))
-        arrays = [leaf for leaf in jax.tree.leaves((args, kwargs)) if is_traced(leaf)]
+        copies = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, (args, kwargs))
+        arrays = [leaf for leaf in jax.tree.leaves(copies) if is_traced(leaf)]
         # Under jit even a constant is traced, which shows it where no argument does.
         if any(isinstance(x, jax.core.Tracer) for x in (*arrays, jax.lax.iota("int32", 0))):
             warn("split runs its function whole under jit, grad or vmap. Transform the function first, then split it.")
             return self._fn(*args, **kwargs)
         with _no_mesh():
-            return self._program(args, kwargs).run(arrays)
+            return self._program(*copies).run(arrays, (args, kwargs))
 
     def explain(self, *args: Any, **kwargs: Any) -> Steps:
         """The ``steps`` of a call with these arrays or ``ShapeDtypeStruct``s: who computes what, and what merges."""
@@ -122,10 +122,10 @@ class _Program:
         self._schedule = schedule(self._graph, self._division, devices)
         self._copies: dict[Task, tuple[Callable[[], Any], Any]] = {}
 
-    def run(self, arrays: Sequence[Any]) -> Any:
+    def run(self, arrays: Sequence[Any], arguments: Any) -> Any:
         given = dict(zip(self._graph.inputs, arrays, strict=True))
         loaded = {task: self._load(task, *task.load, given) for task in self._schedule.loads if task.load}
-        return self._results(self._schedule.run(loaded))
+        return self._results(self._schedule.run(loaded), arguments)
 
     def _load(self, task: Task, value: Value, region: Region, given: dict[Value, Any]) -> Any:
         """A region of an input on the task's device. The copy lasts until the input dies or another takes its place."""
