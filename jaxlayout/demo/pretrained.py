@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlayout.demo import gpt2
 from jaxlayout.errors import LayoutError
-from jaxlayout.layout.trees import leaves_of
+from jaxlayout.layout.trees import leaves_of, like
 
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _SIZES = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")
@@ -53,4 +53,4 @@ def load(name: str) -> tuple[gpt2.Config, Any, Any]:
         arrays.append(np.asarray(stored[key], np.float32))
     # From tokenizers 1.0 on, only the compiled form encodes.
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return config, jax.tree.structure(shapes).unflatten(arrays), tokenizer
+    return config, like(shapes, arrays), tokenizer

@@ -13,7 +13,7 @@ from jaxlayout.layout.annotations import LogicalRules, annotation
 from jaxlayout.layout.mesh import factored, named_axes, parts_of, require_unmixed
 from jaxlayout.layout.model import TensorLayout, coarsest, device_count
 from jaxlayout.layout.strategy import Strategy
-from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, name_of, nbytes
+from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, like, name_of, nbytes
 
 Rule = PartitionSpec | TensorLayout | NamedSharding
 
@@ -68,7 +68,7 @@ def param_shardings(
             "so copies remain. Pad a dimension to a multiple."
         )
     results = iter(shardings)
-    return jax.tree.structure(params).unflatten(next(results) if is_array(x.value) else None for x in everything)
+    return like(params, [next(results) if is_array(x.value) else None for x in everything])
 
 
 def _is_rule(x: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ def name_of(path: Path) -> str:
 
 
 def loaded_type(module: str, name: str) -> Any:
-    """A class of flax or equinox, for ``isinstance``. Nothing is an instance of it until the user has imported that module."""
+    """A class of flax or equinox, for ``isinstance``. It has no instances until the user imports its module."""
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -49,6 +49,11 @@ def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> li
 
 def _path(keys: Any) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def like(tree: Any, leaves: Iterable[Any]) -> Any:
+    """``leaves`` in the containers of ``tree``."""
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def is_array(x: Any) -> bool:

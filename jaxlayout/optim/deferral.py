@@ -129,12 +129,12 @@ class Deferral:
         """vmap would make this a grouped convolution, for which the compiler may gather the batch."""
 
         def local(*blocks: jax.Array) -> jax.Array:
-            return jax.lax.conv_general_dilated(*map(jnp.squeeze, blocks, dims), **op.params | {"out_sharding": None})[
-                None
-            ]
+            lhs, rhs = map(jnp.squeeze, blocks, dims)
+            return jax.lax.conv_general_dilated(lhs, rhs, **untyped)[None]
 
+        untyped: dict[str, Any] = op.params | {"out_sharding": None}
         ins = tuple(specs.spec_of([()] * dim + [self.axes]) for dim in dims)
-        options = {"mesh": specs.in_context(self.mesh), "axis_names": set(self.axes), "check_vma": False}
+        options: Any = {"mesh": specs.in_context(self.mesh), "axis_names": set(self.axes), "check_vma": False}
         return jax.shard_map(local, in_specs=ins, out_specs=specs.spec_of([self.axes]), **options)(*args)
 
     def _reaches_into(self, op: Op) -> bool:

@@ -14,7 +14,7 @@ from jaxlayout.graph.jaxpr import Graph, trace
 from jaxlayout.graph.walk import downstream
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import named_axes
-from jaxlayout.layout.trees import loaded_type, is_array, leaves_of
+from jaxlayout.layout.trees import is_array, leaves_of, like, loaded_type
 from jaxlayout.optim import batches, modules
 from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, staged
 from jaxlayout.optim.summation import Summation, Target, wide
@@ -109,7 +109,7 @@ class _Gradients:
                 whole = placement.sharding([])
                 value, aux, state = jax.tree.map(lambda x: specs.constrain(x, whole), (value, aux, state))
             grads = [specs.constrain(x, placement.sharding(t.want)) for x, t in zip(grads, targets, strict=True)]
-        return value, aux, jax.tree.structure(trained).unflatten(grads), state
+        return value, aux, like(trained, grads), state
 
     def _mean(
         self, targets: list[Target], params: Any, state: Any, rest: Any, batch: Any, args: Any, axes: specs.Axes
@@ -133,8 +133,8 @@ class _Gradients:
         batch_values = graph.inputs[len(weights) :][: len(rows)]
         summation = Summation(graph, batch_values, targets, placement, axes, count, self.shard_accumulators)
         means, extras = summation(weights, rows + keys, jax.tree.leaves(state))
-        value, grads = _combine(*jax.tree.structure(sums).unflatten(means))
-        aux, state = jax.tree.structure(carried).unflatten(extras)
+        value, grads = _combine(*like(sums, means))
+        aux, state = like(carried, extras)
         return value, aux, grads, state
 
 

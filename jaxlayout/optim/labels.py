@@ -8,7 +8,7 @@ import types
 from collections.abc import Container
 from typing import Any
 
-from jaxlayout.layout.trees import Path, loaded_type, leaves_of
+from jaxlayout.layout.trees import Path, leaves_of, loaded_type
 
 _EMPTY = types.CellType()
 

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-import jax
-
 from jaxlayout.layout.specs import MIN_BYTES, constrain
-from jaxlayout.layout.trees import Path, leaves_of, nbytes
+from jaxlayout.layout.trees import Path, leaves_of, like, nbytes
 from jaxlayout.optim.placement import Placement
 
 
@@ -17,7 +15,8 @@ def take_apart(model: Any, paths: Container[Path]) -> tuple[Any, Any, Any]:
     def trained(path: tuple[Any, ...], variable: Any) -> bool:
         return isinstance(variable, nnx.Param) and tuple(map(str, path)) in paths
 
-    graphdef, params, frozen, mutable = nnx.split(model, trained, nnx.Param, ...)
+    parts: Any = nnx.split(model, trained, nnx.Param, ...)
+    graphdef, params, frozen, mutable = parts
     return params, mutable, (graphdef, frozen)
 
 
@@ -30,7 +29,7 @@ def stateful(loss: Callable[..., Any], placement: Placement) -> Callable[..., tu
         for leaf in leaves_of(state):
             sharding = placement.table.get(leaf.path, whole if nbytes(leaf.value) < MIN_BYTES else None)
             values.append(leaf.value if sharding is None else constrain(leaf.value, sharding))
-        return jax.tree.structure(state).unflatten(values)
+        return like(state, values)
 
     def pure(params: Any, mutable: Any, rest: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         from flax import nnx

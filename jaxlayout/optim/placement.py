@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jaxlayout.errors import LayoutError, integer, listing, warn
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import factored, named_axes, parts_of, require_unmixed
-from jaxlayout.layout.trees import Leaf, Path, loaded_type, leaves_of, name_of
+from jaxlayout.layout.trees import Leaf, Path, leaves_of, loaded_type, name_of
 
 
 class Placement:

@@ -19,7 +19,9 @@ def partition(tree: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Call
 
     def rebuild(values: Any) -> Any:
         new = iter(values)
-        return treedef.unflatten(next(new) if mark else leaf for leaf, mark in zip(leaves, marks, strict=True))
+        return jax.tree.unflatten(
+            treedef, [next(new) if mark else leaf for leaf, mark in zip(leaves, marks, strict=True)]
+        )
 
     return [leaf for leaf, mark in zip(leaves, marks, strict=True) if mark], rebuild
 

@@ -10,11 +10,11 @@ from jaxlayout.errors import listing
 from jaxlayout.graph.jaxpr import Graph, Value, trace
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import parts_of
+from jaxlayout.optim.collectives import reduce_scatter
 from jaxlayout.optim.deferral import Deferral
 from jaxlayout.optim.inplace import add_into
 from jaxlayout.optim.obstacles import obstacles
 from jaxlayout.optim.placement import Placement
-from jaxlayout.optim.scatter import reduce_scatter
 
 
 class Target(NamedTuple):

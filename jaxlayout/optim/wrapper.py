@@ -1,6 +1,6 @@
 """The optax wrapper, and the shardings of any optimizer's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlayout.errors import LayoutError, integer, listing
 from jaxlayout.layout.annotations import annotated
 from jaxlayout.layout.specs import MIN_BYTES, constrain
-from jaxlayout.layout.trees import Leaf, Path, is_array, known_sharding, leaves_of
+from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, like
 from jaxlayout.optim.accumulate import accumulated_update
+from jaxlayout.optim.collectives import all_gather
 from jaxlayout.optim.labels import with_labels_as_trees
 from jaxlayout.optim.placement import Placement
 from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, shapes_of, staged
@@ -74,7 +75,7 @@ def state_shardings(
             raise LayoutError(f"tx was wrapped with other shardings for {listing(differ)}. Leave `shardings` out.")
     wrapper.placement.remember(params)
     layout = wrapper.layout(params, extra_args)
-    return jax.tree.structure(annotated(layout.state, layout.of_state)).unflatten(layout.of_state)
+    return like(annotated(layout.state, layout.of_state), layout.of_state)
 
 
 def _own_shardings(params: Any) -> Any:
@@ -95,17 +96,22 @@ class Layout:
     of_state: list[NamedSharding]
 
     def place(self, tree: Any, shardings: list[NamedSharding]) -> Any:
-        """Constrain each leaf that has a parameter's name and shape.
+        return self._each(tree, lambda x, i: constrain(x, shardings[i]))
+
+    def gather(self, updates: Any) -> Any:
+        return self._each(updates, lambda x, i: all_gather(x, self.of_shards[i], self.of_params[i]))
+
+    def _each(self, tree: Any, fn: Callable[[Any, int], Any]) -> Any:
+        """Apply ``fn(leaf, number)`` to each leaf that has a parameter's name and shape.
 
         Others stay free, such as DP-SGD's per-example gradients. Lookahead's gradients are named as its fast half.
         """
-        table: dict[Path, tuple[Any, NamedSharding]] = {}
-        for leaf, sharding in zip(self.params, shardings, strict=True):
-            table[leaf.path] = leaf.value.shape, sharding
-            if leaf.path[:1] == ("fast",):
-                table.setdefault(leaf.path[1:], table[leaf.path])
-        found = [(leaf.value, *table.get(leaf.path, (None, None))) for leaf in leaves_of(tree)]
-        return jax.tree.structure(tree).unflatten(constrain(x, s) if x.shape == shape else x for x, shape, s in found)
+        numbers = {
+            (leaf.path[1:], leaf.value.shape): i for i, leaf in enumerate(self.params) if leaf.path[:1] == ("fast",)
+        }
+        numbers |= {(leaf.path, leaf.value.shape): i for i, leaf in enumerate(self.params)}
+        found = [(leaf.value, numbers.get((leaf.path, leaf.value.shape))) for leaf in leaves_of(tree)]
+        return like(tree, [x if i is None else fn(x, i) for x, i in found])
 
     def place_state(self, state: Any) -> list[jax.Array]:
         return [constrain(x, sharding) for x, sharding in zip(jax.tree.leaves(state), self.of_state, strict=True)]
@@ -177,7 +183,7 @@ class Wrapper:
                 params = rebuild(x if _lies_on(x, mesh) else jax.device_put(x, s) for x, s in pairs)
             # Also under an outer jit, which learns its devices from here when the state is all zeros.
             state = jax.jit(placed, out_shardings=layout.of_state)(params)
-        return jax.tree.structure(annotated(layout.state, layout.of_state)).unflatten(state)
+        return like(annotated(layout.state, layout.of_state), state)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         if params is not None:
@@ -191,9 +197,6 @@ class Wrapper:
         if [jnp.shape(x) for x in given] != [x.shape for x in expected]:
             raise _other_state(state, layout.state)
 
-        def gather(updates: Any) -> Any:
-            return layout.place(layout.place(updates, layout.of_shards), layout.of_params)
-
         def run(grads: Any, leaves: list[Any], params: Any, extra_args: dict[str, Any]) -> tuple[Any, list[Any]]:
             # The first constraint keeps the second from spreading back to the parameters themselves.
             shards = layout.place(layout.place(params, layout.of_params), layout.of_shards)
@@ -203,19 +206,18 @@ class Wrapper:
                 return layout.place(updates, layout.of_shards), state
 
             # The inner optimizer gets the boxes that it made, not the ones that `init` rewrote.
-            state = jax.tree.structure(layout.state).unflatten(layout.place_state(leaves))
+            state = like(layout.state, layout.place_state(leaves))
             if self.every == 1:
                 updates, state = inner(grads, state)
+                updates = layout.gather(updates)
             else:
                 grads, split = layout.place(grads, layout.of_grads), layout.of_shards != layout.of_params
-                updates, state = accumulated_update(inner, gather if split else None, self.every, grads, state)
+                updates, state = accumulated_update(inner, layout.gather if split else None, self.every, grads, state)
             return layout.place(updates, layout.of_params), layout.place_state(_strong(state))
 
         with mesh_context(self.placement.mesh):
             updates, leaves = on_auto_axes(self.placement.mesh, run, grads, given, params, extra_args)
-            return layout.place(updates, layout.of_params), jax.tree.structure(state).unflatten(
-                layout.place_state(leaves)
-            )
+            return layout.place(updates, layout.of_params), like(state, layout.place_state(leaves))
 
     def _aligned(self, grads: Any, params: Any) -> tuple[Any, Any]:
         """The parameters' arrays, and the gradients in the same containers; or a refusal."""
@@ -226,7 +228,7 @@ class Wrapper:
         if odd := sorted(set(have) ^ set(want)):
             raise LayoutError(f"{listing(odd)}: in only one of the gradients and the parameters. Pass matching trees.")
         by_path = {leaf.path: leaf.value for leaf in leaves_of(grads)}
-        return jax.tree.structure(params).unflatten(by_path[leaf.path] for leaf in leaves_of(params)), params
+        return like(params, [by_path[leaf.path] for leaf in leaves_of(params)]), params
 
 
 def _lies_on(x: Any, mesh: Any) -> bool:

@@ -213,6 +213,15 @@ def test_convolutions_on_explicit_axes():
     assert_close(fn(*args), mean_of_microbatches(convolved, PARAMS, X, 4, 2), atol=1e-5)
 
 
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_large_gradient_is_reduced_in_chunks(explicit, monkeypatch):
+    monkeypatch.setattr("jaxlayout.optim.collectives._CHUNKED_BYTES", 1)
+    fn, args, _ = build(tied, mesh_of(explicit, data=4, model=2), microbatches=2)
+    compiled = jax.jit(fn).lower(*args).compile()
+    assert_close(compiled(*args), mean_of_microbatches(tied, PARAMS, X, 4, 2), atol=1e-5)
+    assert jax.jit(fn).lower(*args).as_text().count("reduce_scatter") > 11  # the embedding's rows
+
+
 def test_one_device():
     fn, args, _ = build(tied, mesh_of(data=1, model=1), microbatches=4)
     assert_close(fn(*args), mean_of_microbatches(tied, PARAMS, X, 1, 4))

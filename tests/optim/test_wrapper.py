@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from zoo import ZOO
 
 import jaxlayout as jl
+from jaxlayout.costs.measure import Measured
 from jaxlayout.errors import LayoutWarning
 
 RNG = np.random.default_rng(0)
@@ -146,6 +147,19 @@ def test_accumulating_needs_no_more_temporaries_than_the_update(devices):
     assert often.memory_analysis().temp_size_in_bytes <= once.memory_analysis().temp_size_in_bytes + 4096
     entry = often.as_text().partition("\nENTRY")[2]
     assert "all-gather" not in entry and ("all-gather" in often.as_text()) == (devices > 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_size": 2}])
+def test_a_large_update_is_gathered_in_chunks(options, monkeypatch):
+    monkeypatch.setattr("jaxlayout.optim.collectives._CHUNKED_BYTES", 1)
+    params = {"table": np.float32(RNG.normal(size=(43, 16)))}
+    shardings = jl.param_shardings(params, MESH, P(None, "model"))
+    tx = jl.shard_optimizer(optax.sgd(1.0), shardings, over="data", min_bytes=0, **options)
+    args = jax.device_put(params, shardings), tx.init(params)
+    compiled, group = jax.jit(tx.update).lower(*args).compile(), options.get("shard_size", 4)
+    assert_close(compiled(*args)[0]["table"], -params["table"])
+    moved = Measured(compiled).collectives
+    assert len(moved) > 1 and sum(c.bytes_received for c in moved) == 43 * 8 * 4 * (group - 1) / group
 
 
 def test_an_opt_shard_lies_inside_the_parameters_block():

@@ -1,0 +1,86 @@
+"""The two collectives of a step: gradients into the optimizer's layout, and updates out of it."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxlayout.layout import specs
+from jaxlayout.layout.mesh import parts_of
+
+Dims = Sequence[specs.Axes]
+
+# A collective along the last dimension works on a transposed copy. From this size up it takes a few rows at a time.
+_CHUNKED_BYTES, _CHUNKS = 32 * 2**20, 8
+
+
+def reduce_scatter(
+    partials: Sequence[jax.Array], have: Sequence[Dims], want: Sequence[Dims], mesh: specs.AnyMesh, axes: specs.Axes
+) -> list[jax.Array]:
+    """Sum each array over its leading dimension, which ``axes`` split. ``want`` extends ``have`` by further axes.
+
+    This is fully manual because, left to itself, the compiler often all-reduces and slices: twice the bytes.
+    """
+
+    def one(block: jax.Array, old: Dims, new: Dims) -> jax.Array:
+        if _is_large(block.shape, block.dtype) and old[0] == new[0] and old[-1] != new[-1]:
+            return _by_rows(lambda rows: _reduce(rows, old, new, axes), block)
+        return _reduce(block, old, new, axes)
+
+    def local(*blocks: jax.Array) -> list[jax.Array]:
+        return [one(block[0], old, new) for block, old, new in zip(blocks, have, want, strict=True)]
+
+    ins: tuple[PartitionSpec, ...] = tuple(specs.spec_of([axes, *dims]) for dims in have)
+    outs = [specs.spec_of(dims) for dims in want]
+    return jax.shard_map(local, mesh=specs.in_context(mesh), in_specs=ins, out_specs=outs, check_vma=False)(*partials)
+
+
+def _reduce(x: jax.Array, have: Dims, want: Dims, axes: specs.Axes) -> jax.Array:
+    for dim, (old, new) in enumerate(zip(have, want, strict=True)):
+        for summed, run in itertools.groupby(new[len(old) :], lambda axis: axis in axes):
+            group = tuple(run)
+            # The pieces get a leading dimension of their own. Scattering a tiled dimension in place can make the
+            # TPU compiler fall back on an all-reduce.
+            shape = *x.shape[:dim], jax.lax.axis_size(group), -1, *x.shape[dim + 1 :]
+            pieces = jnp.moveaxis(x.reshape(shape), dim, 0)
+            x = jax.lax.psum_scatter(pieces, group) if summed else pieces[jax.lax.axis_index(group)]
+    rest = tuple(axis for axis in axes if axis not in specs.used_axes(want))
+    return jax.lax.psum(x, rest) if rest else x
+
+
+def all_gather(x: jax.Array, shard: NamedSharding, whole: NamedSharding) -> jax.Array:
+    """Take an update from its opt-shard to its parameter's layout."""
+    x = specs.constrain(x, shard)
+    if _is_large(whole.shard_shape(x.shape), x.dtype):
+        *leading, last = specs.dims_of(shard.spec, x.ndim)
+        kept = parts_of(specs.dims_of(whole.spec, x.ndim)[-1], shard.mesh)
+        if axes := last[len(kept) :]:
+
+            def local(block: jax.Array) -> jax.Array:
+                return _by_rows(lambda rows: jax.lax.all_gather(rows, axes, axis=rows.ndim - 1, tiled=True), block)
+
+            mesh, gathered = specs.in_context(shard.mesh), specs.spec_of([*leading, kept])
+            x = jax.shard_map(local, mesh=mesh, in_specs=shard.spec, out_specs=gathered, check_vma=False)(x)
+    return specs.constrain(x, whole)
+
+
+def _is_large(shape: Sequence[int], dtype: jnp.dtype) -> bool:
+    return len(shape) > 1 and math.prod(shape) * dtype.itemsize >= _CHUNKED_BYTES
+
+
+def _by_rows(fn: Callable[[jax.Array], jax.Array], block: jax.Array) -> jax.Array:
+    """``fn(block)`` for a function that treats each row alone, worked out in chunks."""
+    rows, row_major = max(len(block) // _CHUNKS, 1), Layout(tuple(range(block.ndim)))
+
+    # Filled from the block, so that it is not allocated any earlier.
+    out = jax.lax.broadcast(block[(0,) * block.ndim], jax.eval_shape(fn, block).shape)
+    # In a real loop the TPU compiler would not reuse the accumulators' memory for this buffer.
+    for start in range(0, len(block), rows):
+        # The constraints keep the collective's transposed layout from spreading to the whole arrays.
+        chunk = fn(with_layout_constraint(block[start : start + rows], row_major))
+        out = with_layout_constraint(jax.lax.dynamic_update_slice_in_dim(out, chunk, start, 0), row_major)
+    return out
