@@ -69,6 +69,10 @@ def measured(lowered: Any) -> Cost:
     return Cost(found.seconds, found.peak_bytes)
 
 
+def milliseconds(cost: Cost) -> str:
+    return f"{float(f'{cost.seconds * 1e3:.3g}'):g}"
+
+
 def step_of(loss: Callable[..., Any], gradients: Any = None) -> Callable[..., Any]:
     def step(params: Any, state: Any, batch: Any) -> Any:
         value, grads = jax.value_and_grad(loss)(params, batch)
@@ -189,7 +193,7 @@ def compare(case: Case, options: argparse.Namespace) -> None:
             name, best = min(((n, c) for n, c in rivals.items() if c.peak <= budget), key=lambda x: x[1])
             print(
                 f"| {case.name} | {case.rows} | {'×'.join(map(str, mesh.axis_sizes))} | {budget / 1e9:.3g} | {name} "
-                f"| {best.seconds * 1e3:.3g} | {best.peak / 1e9:.3g} | {cost.seconds * 1e3:.3g} "
+                f"| {milliseconds(best)} | {best.peak / 1e9:.3g} | {milliseconds(cost)} "
                 f"| {cost.peak / 1e9:.3g} | {cost.seconds / best.seconds:.2f} |",
                 flush=True,
             )

@@ -14,8 +14,8 @@ from jaxlayout.planner.tasks import PRODUCTS, Slot, Task, Tasks
 
 _WRITE_BACK_WEIGHT = 0.996
 """A tie-break. Gathering a parameter after its update moves what gathering it before its use does, and is simpler."""
-_FEED_WEIGHT = 8e-4
-"""The share of the step's time that it is worth to have the batch arrive split."""
+_FEED_SHARES = 8e-4, 0.04
+"""A replicated batch must be sent to every device. That counts as a gather, within these shares of the step's time."""
 _FAR = 6
 """Readers more than this many products apart do not share a gathered copy, unless the plan paid for holding it."""
 
@@ -125,9 +125,15 @@ class Problem:
         least = max(sum(table.min() for table in cost.values()), chip.link_latency)
         fed = [task for task in self.tasks.arguments + self.tasks.results if not (task.reads and task.writes)]
         items = [(task, (task.writes[0] if task.writes else task.reads[0])) for task in fed]
+        carries = any(task.reads for task in self.tasks.arguments)
+        # Without a carry, nothing tells a batch from weights that stay in place, so only the tie-break is left.
+        sent = [item.value.nbytes for task, item in items if task.writes and carries]
+        low, high = (share * least for share in _FEED_SHARES)
+        rate = min(1 / chip.link_bandwidth, high / max(sum(sent), 1)) if sent else 0
         for task, item in items:
+            price = max(low / len(items), rate * item.value.nbytes * bool(task.writes))
             end = self.candidates.end(task, item.factors)
-            cost.add((end.node.variable,), _FEED_WEIGHT * least / len(items) * self.shares(end))
+            cost.add((end.node.variable,), price * self.shares(end))
         tiny = 1e-7 * least / len(self.counts)
         for node in self.candidates.nodes:
             cost.add((node.variable,), tiny * np.array([self._oddness(x) for x in self.candidates.options(node)]))

@@ -13,7 +13,7 @@ from scipy import optimize, sparse
 
 from jaxlayout.planner.shortlist import Key, shortlist
 
-MAX_COLUMNS = 250_000
+MAX_COLUMNS = 60_000
 """Beyond this, each variable keeps only a shortlist of its choices."""
 FIRST_COLUMNS = 3000
 """The columns that the first integer solve gets."""

@@ -116,14 +116,7 @@ class Search:
             scale = float(np.clip((verdict.peak_bytes - resident) / max(temporaries, 1), 0.25, 4))
             unexplained = verdict.peak_bytes - self._peak(solution, scale)
             solution = self._within(fastest, (1 - margin) * budget - unexplained, scale)
-        if fitting := self._fitting(budget):
-            # Near the chip's limit the compiler recomputes values to fit, and a roomier plan may then be faster.
-            best = min(fitting, key=lambda attempt: attempt.verdict.seconds)
-            if best.solution is not fastest and best.verdict.seconds > 1.03 * best.solution.value:
-                roomy = next(self._smallest(fastest))
-                if roomy.value < 0.98 * best.verdict.seconds:
-                    self._try(roomy)
-        else:
+        if not self._fitting(budget):
             for solution in self._smallest(fastest):
                 if self._try(solution).verdict.peak_bytes <= budget:
                     break

@@ -110,7 +110,7 @@ def progression(mesh, args, shares):
 
 @pytest.mark.slow
 def test_shrinking_budgets_get_zero_and_then_fsdp():
-    found = progression(mesh_of(data=8), mlp(2048, 256, 256, 3), (0.88, 0.6))
+    found = progression(mesh_of(data=8), mlp(2048, 256, 256, 3), (0.75, 0.52))
     assert found == [(False, False), (False, True), (True, True)]
 
 
