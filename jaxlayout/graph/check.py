@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlayout.errors import LayoutError, integer, listing
 from jaxlayout.graph.calls import named_arrays, require_callable, trace_call
 from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.lines import user_line
 from jaxlayout.graph.live import live_values, mirrored, phases
 from jaxlayout.graph.stated import statements
 from jaxlayout.graph.uses import Request, Use, uses
@@ -105,7 +106,7 @@ def _placeholders(args: Sequence[Any]) -> set[int]:
 def _dead_readers(graph: Graph, value: Value) -> tuple[str, ...]:
     aliases = downstream(graph, [value], lambda op: False)
     readers = [op for op, _ in walk(graph) if not op.bodies and not aliases.isdisjoint(op.inputs)]
-    return tuple(dict.fromkeys(op.source for op in readers))
+    return tuple(dict.fromkeys(map(user_line, readers)))
 
 
 def _concrete(mesh: AnyMesh, meshes: Sequence[AnyMesh]) -> AnyMesh:
@@ -182,8 +183,8 @@ def _conflict(
 def _lines(pairs: Sequence[tuple[Op, Op]]) -> list[str]:
     """The lines of constraints and of their users. A constraint alone may lie in a helper that every user calls."""
     lines: dict[str, str] = {}
-    for op in itertools.chain(*pairs):
-        lines.setdefault(op.source.rpartition(":")[0], op.source)
+    for line in map(user_line, itertools.chain(*pairs)):
+        lines.setdefault(line.rpartition(":")[0], line)
     return list(lines.values())
 
 

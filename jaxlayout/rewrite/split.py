@@ -15,6 +15,7 @@ from jaxlayout.display.page import Drawable, Page, Table
 from jaxlayout.errors import LayoutError, warn
 from jaxlayout.graph.calls import is_traced, named_arrays, require_callable, trace_call
 from jaxlayout.graph.jaxpr import Op, Value, trace
+from jaxlayout.graph.lines import user_line
 from jaxlayout.graph.walk import replay
 from jaxlayout.rewrite.division import Division, divide
 from jaxlayout.rewrite.pieces import schedule
@@ -178,4 +179,4 @@ def _step(op: Op, division: Division, devices: Sequence[Any], inputs: set[Value]
         x in division.states and x not in inputs and getattr(division.states[x], "dim", -1) != dim
         for x, dim in zip(op.inputs, way.inputs if way else [None] * len(op.inputs), strict=True)
     ]
-    return Step(op.name, op.source, pieces, any(merged) and op not in division.termwise)
+    return Step(op.name, user_line(op), pieces, any(merged) and op not in division.termwise)
