@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import math
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +17,8 @@ from jaxlayout.costs.compiling import Refusal, compile_or_refuse
 from jaxlayout.costs.measure import Measured, Program
 from jaxlayout.costs.step import Input, Step
 from jaxlayout.display.page import Drawable, Page
-from jaxlayout.errors import LayoutError
 from jaxlayout.graph.check import Finding, check
+from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.layout.trees import name_of
 
 _LARGEST = 5
@@ -72,14 +70,14 @@ class Report(Drawable):
         return sheet.page(self, self._details)
 
 
-def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: float | None = None) -> Report:
+def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: float | str | None = None) -> Report:
     """Compile ``fn`` for the devices that ``args`` lie on, and say what it costs. Nothing runs.
 
     Args:
         fn: A plain or jitted function. A jitted one keeps its donations, shardings and static arguments.
         args: Its arguments, holding arrays or ``ShapeDtypeStruct``s.
         chip: Compare the peak with this chip's memory, such as "v5e" or "h100", instead of the devices' own.
-        memory: Compare the peak with this many bytes.
+        memory: Compare the peak with this many bytes, or with text such as "16GiB".
 
     >>> import jaxlayout as jl
     >>> rows = jax.NamedSharding(jl.make_mesh({"data": 8}), jax.P("data"))
@@ -88,16 +86,13 @@ def report(fn: Callable[..., Any], *args: Any, chip: str | None = None, memory: 
     [('all-reduce', ('data',), 7168.0)]
     """
     named = None if chip is None else chips.named(chip)
-    if memory is not None and (
-        isinstance(memory, bool) or not isinstance(memory, numbers.Real) or not 1 <= memory < math.inf
-    ):
-        raise LayoutError(f"memory must be a positive number of bytes per device, such as 16e9, not {memory!r}.")
+    memory = memory_limit(memory)
     step = Step(fn, args)
     compiled = compile_or_refuse(step.lowered)
     refusal = compiled if isinstance(compiled, Refusal) else None
     inputs = step.inputs(None if refusal else compiled)
     device = _device(step, None if refusal else compiled)
-    limit = int(memory) if memory else named.memory if named else _limit(device, refusal)
+    limit = memory if memory else named.memory if named else _limit(device, refusal)
     own = named or chips.of_kind(device.device_kind)
 
     program: Program | None
@@ -167,7 +162,10 @@ def _arguments(inputs: Sequence[Input]) -> tuple[Argument, ...]:
 def _gaps(step: Step, refusal: Refusal | None, named: chips.Chip | None, device: Any) -> list[str]:
     found = []
     if step.hides_a_jit:
-        found.append(f"{step.name} is not a plain jax.jit, so any donations of its own are not seen.")
+        found.append(
+            f"{step.name} is not a plain jax.jit, so any donations of its own are not seen. "
+            "To count them, return the changed objects from the plain step and pass that to jax.jit."
+        )
     if refusal and refusal.partial:
         found.append("The compiler stopped at one array that is too large, so the peak is a lower bound.")
     if refusal and not refusal.text:

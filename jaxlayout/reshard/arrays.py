@@ -11,17 +11,18 @@ from jax.sharding import Mesh
 
 from jaxlayout.errors import LayoutError, integer
 from jaxlayout.layout import trees
+from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.reshard.primitive import move
-from jaxlayout.reshard.route import memory_limit
 from jaxlayout.reshard.sides import Shape, Side, both_sides, is_symbolic
 
 
-def redistribute(x: Any, dst: Any, *, src: Any = None, memory: float | None = None) -> Any:
+def redistribute(x: Any, dst: Any, *, src: Any = None, memory: float | str | None = None) -> Any:
     """Give ``x`` the layout ``dst``, moving close to the fewest bytes possible.
 
     ``dst`` and ``src`` are each a ``NamedSharding``, ``PartitionSpec`` or ``TensorLayout``; for a tree of arrays, one
     for all or a tree of them. ``src`` defaults to the array's own sharding, which JAX does not know inside ``jit`` on
-    Auto axes. ``memory`` limits the bytes that a device holds for one array, by moving it in chunks.
+    Auto axes. ``memory`` limits the bytes that a device holds for one array, by moving it in chunks; it may be
+    text such as "2GiB".
 
     >>> from jaxlayout import make_mesh
     >>> from jax.sharding import NamedSharding, PartitionSpec as P
@@ -47,7 +48,7 @@ def redistribute(x: Any, dst: Any, *, src: Any = None, memory: float | None = No
 
 
 def reshape(
-    x: Any, shape: Any, dst: Side | None = None, *, src: Side | None = None, memory: float | None = None
+    x: Any, shape: Any, dst: Side | None = None, *, src: Side | None = None, memory: float | str | None = None
 ) -> jax.Array:
     """Reshape ``x`` in row-major order into the layout ``dst``, moving close to the fewest bytes possible.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxlayout.display.page import Bar, Drawable, Note, Page, Table, size
 from jaxlayout.display.parts import Cell, Part, counted
 from jaxlayout.errors import LayoutError
 from jaxlayout.layout.model import TensorLayout, device_count
+from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.reshard.cells import Cells
 from jaxlayout.reshard.choose import check_pair
 from jaxlayout.reshard.hops import Exchange, Hop, Permutes
@@ -141,10 +141,10 @@ def _partners(hop: Hop) -> str:
     return "no devices"
 
 
-def route(src: TensorLayout, dst: TensorLayout, *, dtype: Any = "float32", memory: float | None = None) -> Route:
+def route(src: TensorLayout, dst: TensorLayout, *, dtype: Any = "float32", memory: float | str | None = None) -> Route:
     """Plan the move from ``src`` to ``dst``. Different shapes mean a row-major reshape.
 
-    ``memory`` limits ``peak_bytes``; the array then moves in chunks.
+    ``memory``, in bytes or as text such as "2GiB", limits ``peak_bytes``; the array then moves in chunks.
 
     >>> rows, columns = (TensorLayout((8,), split, (1024, 1024)) for split in [(0, -1), (-1, 0)])
     >>> r = route(rows, columns)
@@ -162,14 +162,6 @@ def route(src: TensorLayout, dst: TensorLayout, *, dtype: Any = "float32", memor
         Placement.of(src), Placement.of(dst), kind.itemsize, limit if math.prod(src.tensor_shape) else None
     )
     return Route(src, dst, kind, limit, chain)
-
-
-def memory_limit(memory: Any) -> int | None:
-    if memory is None:
-        return None
-    if isinstance(memory, bool) or not isinstance(memory, Real) or not 1 <= float(memory) < math.inf:
-        raise LayoutError(f"memory must be a positive number of bytes per device, such as 2e9, not {memory!r}.")
-    return int(float(memory))
 
 
 def _dtype(dtype: Any) -> np.dtype:

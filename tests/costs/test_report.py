@@ -269,7 +269,7 @@ def test_plain_data_and_pictures():
         (lambda: jl.report(3), "must be a function"),
         (lambda: jl.report(jax.jit(jnp.sin).lower(1.0).compile(), 1.0), "compiled already"),
         (lambda: jl.report(jnp.sin, 1.0, chip="v9"), "v5e"),
-        (lambda: jl.report(jnp.sin, 1.0, memory="16GB"), "number of bytes"),
+        (lambda: jl.report(jnp.sin, 1.0, memory="16 apples"), "number of bytes"),
         (lambda: jl.report(jnp.sin, 1.0, memory=0), "number of bytes"),
         (lambda: jl.report(jnp.sin, shaped(AbstractMesh((8,), ("a",)), (8,), "a")), "topology="),
         (lambda: jl.report(lambda w: w, shaped(mesh_of(data=8), (9,), "data")), "w: dimension 0 has size 9"),
