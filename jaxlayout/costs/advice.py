@@ -19,6 +19,7 @@ from jaxlayout.display.parts import size
 from jaxlayout.errors import listing
 from jaxlayout.graph.walk import walk
 from jaxlayout.layout import specs
+from jaxlayout.layout.trees import loaded_type
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def advise(step: Step, inputs: Sequence[Input], program: Program | None) -> tupl
     # Parameters and state are the arguments that come back, updated or as gradients.
     state = [x.placed for x in inputs if x.placed.layout.tensor_shape in shapes]
     traffic = (*_loop_reductions(program, state), *_gathers(program, step, inputs, state)) if program else ()
-    return (*traffic, *_replicated(inputs), *_undonated(inputs, step.graph.outputs))
+    return (*traffic, *_replicated(inputs), *_undonated(step, inputs))
 
 
 def _names(leaves: Sequence[Placed]) -> str:
@@ -89,13 +90,14 @@ def _why(x: Input, is_state: bool) -> str:
     return f'its sharding names no mesh axis. If memory is short, give it a rule, or use fsdp="{axis}" for parameters.'
 
 
-def _undonated(inputs: Sequence[Input], results: Sequence[Any]) -> Iterator[Advice]:
+def _undonated(step: Step, inputs: Sequence[Input]) -> Iterator[Advice]:
     """Arguments that have a result of the same type for every one of their leaves."""
 
     def types(members: Sequence[Input]) -> Counter[Any]:
         return Counter((x.placed.layout.tensor_shape, x.placed.dtype) for x in members)
 
-    free = Counter((result.shape, result.dtype) for result in results) - types([x for x in inputs if x.donated])
+    free = Counter((result.shape, result.dtype) for result in step.graph.outputs)
+    free -= types([x for x in inputs if x.donated])
     names, held = list[str](), 0
     for name in dict.fromkeys(x.argument for x in inputs):
         kept = [x for x in inputs if x.argument == name and not x.donated]
@@ -103,11 +105,14 @@ def _undonated(inputs: Sequence[Input], results: Sequence[Any]) -> Iterator[Advi
             free -= types(kept)
             names, held = [*names, name], held + sum(x.placed.held for x in kept)
     if held >= specs.MIN_BYTES:
+        variable = loaded_type("flax.nnx", "Variable")
+        is_nnx = any(isinstance(leaf.box, variable) and leaf.path[0] in names for leaf in step.leaves)
+        caution = " jax.jit drops updates made in place, so the step must return the objects that it changes."
         yield Advice(
             "undonated",
             f"{listing(names)}: {size(held)} is held twice on each device. "
             f"If the results replace {'them' if len(names) > 1 else 'it'}, "
-            f"donate with jax.jit(..., donate_argnames={names}).",
+            f"donate with jax.jit(..., donate_argnames={names}).{caution * is_nnx}",
         )
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 from helpers import mesh_of
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -117,3 +118,19 @@ def test_a_step_built_with_the_library_lacks_only_its_donations(mesh):
     assert "1.05 MB" in text and "donate_argnames=['state']" in text
     left = jl.report(jax.jit(step, donate_argnums=(0, 1)), *args).advice
     assert [(item.kind, item.message.partition(":")[0]) for item in left] == [("replicated", "params/w")]
+
+
+def test_an_nnx_step_is_told_to_return_what_it_changes():
+    model = nnx.Linear(256, 256, rngs=nnx.Rngs(0))
+    args = model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), jnp.ones((8, 256))
+
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.square(model(x)).mean())(model))
+
+    def returning(model, optimizer, x):
+        step(model, optimizer, x)
+        return model, optimizer
+
+    before, after = jl.report(step, *args), jl.report(jax.jit(returning, donate_argnums=(0, 1)), *args)
+    assert ["must return the objects" in x.message for x in before.advice if x.kind == "undonated"] == [True]
+    assert after.flops == before.flops and not after.advice
