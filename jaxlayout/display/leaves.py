@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -29,6 +29,8 @@ class Placed:
     sharding: Any = None
     dtype: Any = None
     has_shape: bool = True
+    is_unknown: bool = False
+    """Whether it is a tracer whose layout the compiler has yet to choose."""
 
     @property
     def replicas(self) -> int:
@@ -110,7 +112,8 @@ def _placed(leaf: Leaf) -> Placed | None:
     if not is_array(x):
         return None
     if isinstance(x, jax.core.Tracer):
-        return place(leaf.path, x, known_sharding(x))
+        known = known_sharding(x)
+        return replace(place(leaf.path, x, known), is_unknown=known is None)
     sharding = getattr(x, "sharding", None)
     return place(leaf.path, x, known_sharding(x) if isinstance(sharding, NamedSharding) else sharding)
 

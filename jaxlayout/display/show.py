@@ -12,11 +12,15 @@ from jaxlayout.display.blocks import picture
 from jaxlayout.display.leaves import Placed
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.display.parts import Note, Part, counted, size
-from jaxlayout.errors import LayoutError
+from jaxlayout.errors import LayoutError, listing
 from jaxlayout.layout.model import device_count
 from jaxlayout.layout.trees import name_of
 
 _ROWS = 30
+_UNKNOWN = (
+    "The layout is unknown while tracing, unless every mesh axis is Explicit. "
+    "Show the array outside jit, or use jax.debug.inspect_array_sharding."
+)
 
 
 class _Shown(Page):
@@ -79,11 +83,13 @@ def _titled(page: Page) -> list[Part]:
 
 
 def _single(leaf: Placed, parameters: Sequence[Placed]) -> Page:
-    if parameters and not (len(parameters) == 1 and leaf.refines(parameters[0])):
+    if parameters and not leaf.is_unknown and not (len(parameters) == 1 and leaf.refines(parameters[0])):
         raise LayoutError(
             f"{leaf.kind} {leaf.split} does not lie within {parameters[0].kind} {parameters[0].split}. "
             "Pass as within the one array or layout whose blocks it splits further."
         )
+    if leaf.is_unknown:
+        return Page(leaf.kind, [Note(_UNKNOWN)])
     facts = [leaf.split + _meshes([leaf])]
     if leaf.dtype is not None:
         facts.append(f"{size(leaf.held)} per device")
@@ -94,6 +100,10 @@ def _single(leaf: Placed, parameters: Sequence[Placed]) -> Page:
 
 
 def _tree(found: Sequence[Placed], parameters: Sequence[Placed]) -> Page:
+    if unknown := [name_of(leaf.path) for leaf in found if leaf.is_unknown]:
+        known = [leaf for leaf in found if not leaf.is_unknown]
+        rest = _titled(_tree(known, parameters)) if known else []
+        return Page(counted(len(found), "leaf", "leaves"), [Note(_UNKNOWN, label=listing(unknown)), *rest])
     shards = leaves.opt_shards(found, parameters)
     each = {name_of(leaf.path): [leaf] for leaf in found}
     groups = each if len(each) == len(found) <= _ROWS else leaves.alike(found)

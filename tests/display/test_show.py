@@ -199,3 +199,12 @@ def test_a_notebook_gets_the_page_once(capsys):
 def test_bad_input(x, message):
     with pytest.raises(jl.LayoutError, match=message):
         jl.show(x)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"w": x}], ids=["array", "tree"])
+def test_a_tracer_is_drawn_only_where_its_layout_is_known(kind, wrap):
+    mesh, pages = jax.make_mesh((8,), ("data",), axis_types=(jax.sharding.AxisType[kind],)), []
+    jax.jit(lambda x: pages.append(str(jl.show(wrap(x))))).trace(shaped(mesh, (8, 4), "data"))
+    assert ("unknown while tracing" in pages[0], "P(data)" in pages[0]) == (kind == "Auto", kind == "Explicit")
+    assert "per device" not in pages[0] or kind == "Explicit"
