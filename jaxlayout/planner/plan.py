@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxlayout.costs.measure import Measured
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.errors import LayoutError, integer
 from jaxlayout.graph.calls import require_callable
+from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.planner import summary
 from jaxlayout.planner.moves import Moves
 from jaxlayout.planner.problem import Layouts, Problem
@@ -27,7 +27,6 @@ MAX_AXES = 3
 
 _CPU = chips.Chip("cpu", 0, 5e10, 2e10, 5e9, 1e-6, "cpu")
 """Round figures for one core, so that a plan for CPU devices weighs arithmetic against copying."""
-_UNITS = {"": 1} | {p + i: (1024 if i else 1000) ** n for n, p in enumerate("kmgt", 1) for i in ("", "i")}
 
 
 class Plan(Drawable):
@@ -114,7 +113,7 @@ def plan(
     axes = _axes(mesh)
     device = mesh.devices.flat[0]
     figures = _chip(chip, device)
-    budget = (figures.memory or None) if memory is None else _bytes(memory)
+    budget = (figures.memory or None) if memory is None else memory_limit(memory)
     shown = Progress(progress)
     with shown.stage("tracing the step and costing its candidates"):
         step = Step(fn, args, mesh, carry, bool(donate))
@@ -161,12 +160,3 @@ def _chip(name: str | None, device: Any) -> chips.Chip:
             f"{', '.join(chips.CHIPS)}."
         )
     return found
-
-
-def _bytes(memory: Any) -> int:
-    amount = memory
-    if isinstance(memory, str) and (found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(|[kmgt]i?)b?\s*", memory.lower())):
-        amount = float(found[1]) * _UNITS[found[2]]
-    if isinstance(amount, bool) or not isinstance(amount, numbers.Real) or not 1 <= float(amount) < math.inf:
-        raise LayoutError(f'memory={memory!r} is no budget. Give the bytes of one device, or text such as "16GiB".')
-    return int(float(amount))

@@ -9,13 +9,15 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.errors import LayoutError
-from jaxlayout.graph.calls import named_arrays
+from jaxlayout.graph.calls import named_arrays, require_pure
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.layout import specs
 from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of
 from jaxlayout.planner.apply import apply
 from jaxlayout.planner.moves import Dims
 from jaxlayout.planner.problem import Layouts
+
+_IN_PLACE = "Return the changed objects first, as in `return model, optimizer, loss`, and pass carry=2."
 
 
 class Step:
@@ -36,14 +38,16 @@ class Step:
         """Whether the step names Explicit axes itself, and so could not be traced on Auto ones."""
         try:
             with self._auto():
+                require_pure(fn, self.shapes, _IN_PLACE)
                 self.graph, results = trace(lambda *xs: fn(*xs), *self.shapes)
-        except ValueError:
+        except ValueError:  # a refusal of ours is raised again by the second try
             if not specs.explicit_axes(mesh):
                 raise
             self.typed = True
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 placed = [NamedSharding(mesh, pin or PartitionSpec()) for pin in self.pins]
                 shapes = self.in_tree.unflatten(map(_shape, self.leaves, placed))
+                require_pure(fn, shapes, _IN_PLACE)
                 self.graph, results = trace(lambda *xs: fn(*xs), *shapes)
         self.out_tree = _tree(results)
         _check_carry(self.names, self.shapes[:carry], results)

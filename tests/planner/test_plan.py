@@ -311,7 +311,7 @@ X = Shape((8, 8), "float32")
         (lambda w: {"a": w["a"][0]}, [{"a": X}], {"carry": 1}, r"w/a is carried as float32\[8, 8\].*float32\[8\]"),
         (lambda w: (w["a"], 1), [{"a": X}], {"carry": 1}, "w is carried as .* but comes back as"),
         (lambda name: 1, ["text"], {}, "name is 'text'.*Close over it"),
-        *((abs, [X], {"memory": bad}, "is no budget") for bad in ("lots", "16 Gb/s", 0, -1, True, float("nan"))),
+        *((abs, [X], {"memory": bad}, "memory must be") for bad in ("lots", "16 Gb/s", 0, -1, True, float("nan"))),
         (abs, [X], {"chip": "v9"}, "no figures"),
         (abs, [X], {"time_limit": 0}, "positive number"),
         (lambda x: x @ x, [X], {"time_limit": 1e-9}, "Raise time_limit"),
@@ -321,6 +321,23 @@ X = Shape((8, 8), "float32")
 def test_refusals(fn, args, options, message):
     with pytest.raises(jl.LayoutError, match=message):
         plan(fn, *args, **{"mesh": mesh_of(a=8)} | options)
+
+
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_nnx_updates_must_be_returned(explicit):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def step(model, optimizer, x):
+        value, grads = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+        optimizer.update(model, grads)
+        return model, optimizer, value
+
+    model, x, mesh = nnx.Linear(8, 8, rngs=nnx.Rngs(0)), np.ones((64, 8), np.float32), mesh_of(explicit, a=8)
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    with pytest.raises(jl.LayoutError, match="pass carry=2"):
+        plan(lambda *args: step(*args)[2], model, optimizer, x, mesh=mesh)
+    got = plan(step, model, optimizer, x, mesh=mesh, carry=2).jit()(model, optimizer, x)
+    assert_close(got, step(model, optimizer, x))
 
 
 def test_a_pin_on_another_mesh_is_refused():
