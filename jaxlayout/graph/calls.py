@@ -10,7 +10,7 @@ import jax
 from jaxlayout.errors import LayoutError, listing
 from jaxlayout.graph.changes import Change, change_name, handed_through, nnx_paths, write_back
 from jaxlayout.graph.jaxpr import MAX_DEPTH, Graph, trace
-from jaxlayout.layout.trees import Leaf, Path, is_array, leaves_of
+from jaxlayout.layout.trees import Leaf, Path, is_array, leaves_of, partition
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ def require_pure(fn: Callable[..., Any], args: Sequence[Any], remedy: str) -> No
 
 def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """Trace ``fn`` on its arrays. Other leaves, such as flags, sizes and activation functions, stay as they are."""
-    arrays, arguments = _partition((tuple(args), kwargs))
+    arrays, arguments = partition((tuple(args), kwargs), is_traced)
     traces = []
 
     def flat(*values: Any) -> list[Any]:
         given = positional, keywords = arguments(values)
         before = {leaf.path: leaf.value for leaf in leaves_of(given)}
-        outputs, rebuild = _partition(result := fn(*positional, **keywords))
+        outputs, rebuild = partition(result := fn(*positional, **keywords), is_traced)
         assigned = {x.path: x.value for x in leaves_of(given) if before.get(x.path) is not x.value}
         traced = [path for path, x in assigned.items() if is_traced(x)]
         plain = {path: x for path, x in assigned.items() if not is_traced(x)}
@@ -75,17 +75,6 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         return rebuild(values[:count])
 
     return Call(graph, arrays, changes, results)
-
-
-def _partition(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    leaves, structure = jax.tree.flatten(tree)
-    others = {i: leaf for i, leaf in enumerate(leaves) if not is_traced(leaf)}
-
-    def combine(arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        return jax.tree.unflatten(structure, [others[i] if i in others else next(rest) for i in range(len(leaves))])
-
-    return [leaf for leaf in leaves if is_traced(leaf)], combine
 
 
 def is_traced(leaf: Any) -> bool:

@@ -56,6 +56,18 @@ def like(tree: Any, leaves: Iterable[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
+def partition(tree: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """The chosen leaves, and a function that puts others in their places without keeping the old ones alive."""
+    leaves, structure = jax.tree.flatten(tree)
+    count, others = len(leaves), {i: leaf for i, leaf in enumerate(leaves) if not chosen(leaf)}
+
+    def rebuild(values: Iterable[Any]) -> Any:
+        new = iter(values)
+        return jax.tree.unflatten(structure, [others[i] if i in others else next(new) for i in range(count)])
+
+    return [leaf for i, leaf in enumerate(leaves) if i not in others], rebuild
+
+
 def is_array(x: Any) -> bool:
     """True for arrays, tracers and ``ShapeDtypeStruct``s; false for an equinox model's functions and numbers."""
     return hasattr(x, "shape") and hasattr(x, "dtype")

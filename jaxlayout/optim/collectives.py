@@ -52,8 +52,12 @@ def _reduce(x: jax.Array, have: Dims, want: Dims, axes: specs.Axes) -> jax.Array
     return jax.lax.psum(x, rest) if rest else x
 
 
-def all_gather(x: jax.Array, shard: NamedSharding, whole: NamedSharding) -> jax.Array:
-    """Take an update from its opt-shard to its parameter's layout."""
+def all_gather(x: jax.Array, shard: NamedSharding, whole: NamedSharding, looped: bool) -> jax.Array:
+    """Take an update from its opt-shard to its parameter's layout.
+
+    ``looped`` holds one chunk at a time, but the TPU compiler then gives the result memory of its own. Unrolled,
+    chunks overlap and the result reuses a whole accumulator's memory, which is better when there is one.
+    """
     x = specs.constrain(x, shard)
     if _is_large(whole.shard_shape(x.shape), x.dtype):
         *leading, last = specs.dims_of(shard.spec, x.ndim)
@@ -61,7 +65,9 @@ def all_gather(x: jax.Array, shard: NamedSharding, whole: NamedSharding) -> jax.
         if axes := last[len(kept) :]:
 
             def local(block: jax.Array) -> jax.Array:
-                return _by_rows(lambda rows: jax.lax.all_gather(rows, axes, axis=rows.ndim - 1, tiled=True), block)
+                return _by_rows(
+                    lambda rows: jax.lax.all_gather(rows, axes, axis=rows.ndim - 1, tiled=True), block, looped
+                )
 
             mesh, gathered = specs.in_context(shard.mesh), specs.spec_of([*leading, kept])
             x = jax.shard_map(local, mesh=mesh, in_specs=shard.spec, out_specs=gathered, check_vma=False)(x)
@@ -72,15 +78,16 @@ def _is_large(shape: Sequence[int], dtype: jnp.dtype) -> bool:
     return len(shape) > 1 and math.prod(shape) * dtype.itemsize >= _CHUNKED_BYTES
 
 
-def _by_rows(fn: Callable[[jax.Array], jax.Array], block: jax.Array) -> jax.Array:
+def _by_rows(fn: Callable[[jax.Array], jax.Array], block: jax.Array, looped: bool = False) -> jax.Array:
     """``fn(block)`` for a function that treats each row alone, worked out in chunks."""
     rows, row_major = max(len(block) // _CHUNKS, 1), Layout(tuple(range(block.ndim)))
 
+    def fill(out: jax.Array, start: jax.Array | int, count: int) -> jax.Array:
+        # The constraints keep the collective's transposed layout from spreading to the whole arrays.
+        chunk = fn(with_layout_constraint(jax.lax.dynamic_slice_in_dim(block, start, count), row_major))
+        return with_layout_constraint(jax.lax.dynamic_update_slice_in_dim(out, chunk, start, 0), row_major)
+
     # Filled from the block, so that it is not allocated any earlier.
     out = jax.lax.broadcast(block[(0,) * block.ndim], jax.eval_shape(fn, block).shape)
-    # In a real loop the TPU compiler would not reuse the accumulators' memory for this buffer.
-    for start in range(0, len(block), rows):
-        # The constraints keep the collective's transposed layout from spreading to the whole arrays.
-        chunk = fn(with_layout_constraint(block[start : start + rows], row_major))
-        out = with_layout_constraint(jax.lax.dynamic_update_slice_in_dim(out, chunk, start, 0), row_major)
-    return out
+    out = jax.lax.fori_loop(0, len(block) // rows, lambda i, out: fill(out, i * rows, rows), out, unroll=not looped)
+    return fill(out, len(block) - rest, rest) if (rest := len(block) % rows) else out

@@ -14,9 +14,9 @@ from jaxlayout.graph.jaxpr import Graph, trace
 from jaxlayout.graph.walk import downstream
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import named_axes
-from jaxlayout.layout.trees import is_array, leaves_of, like, loaded_type
+from jaxlayout.layout.trees import is_array, leaves_of, like, loaded_type, partition
 from jaxlayout.optim import batches, modules
-from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, staged
+from jaxlayout.optim.staging import mesh_context, on_auto_axes, staged
 from jaxlayout.optim.summation import Summation, Target, wide
 from jaxlayout.optim.wrapper import Wrapper, wrapper_of
 
@@ -51,6 +51,8 @@ def value_and_grad(
         )
     placement, count = wrapper.placement, integer(microbatches, "microbatches", 1)
     given = None if batch_axes is None else named_axes("batch_axes", batch_axes, placement.mesh)
+
+    wrapper.follows_whole_gradients = not (shard_accumulators and count > 1)
 
     def plain(params: Any, _: None, __: None, /, *args: Any, **kwargs: Any) -> tuple[Any, None]:
         return loss(params, *args, **kwargs), None

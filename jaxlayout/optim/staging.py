@@ -9,21 +9,7 @@ import jax
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxlayout.layout.specs import AnyMesh, explicit_axes, in_context
-from jaxlayout.layout.trees import is_array
-
-
-def partition(tree: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The chosen leaves, and a function that puts others in their places."""
-    leaves, treedef = jax.tree.flatten(tree)
-    marks = [chosen(leaf) for leaf in leaves]
-
-    def rebuild(values: Any) -> Any:
-        new = iter(values)
-        return jax.tree.unflatten(
-            treedef, [next(new) if mark else leaf for leaf, mark in zip(leaves, marks, strict=True)]
-        )
-
-    return [leaf for leaf, mark in zip(leaves, marks, strict=True) if mark], rebuild
+from jaxlayout.layout.trees import is_array, partition
 
 
 def staged(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,12 +12,12 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlayout.errors import LayoutError, integer, listing
 from jaxlayout.layout.annotations import annotated
 from jaxlayout.layout.specs import MIN_BYTES, constrain
-from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, like
+from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, like, partition
 from jaxlayout.optim.accumulate import accumulated_update
 from jaxlayout.optim.collectives import all_gather
 from jaxlayout.optim.labels import with_labels_as_trees
 from jaxlayout.optim.placement import Placement
-from jaxlayout.optim.staging import mesh_context, on_auto_axes, partition, shapes_of, staged
+from jaxlayout.optim.staging import mesh_context, on_auto_axes, shapes_of, staged
 from jaxlayout.optim.state import state_dims
 
 
@@ -98,8 +98,8 @@ class Layout:
     def place(self, tree: Any, shardings: list[NamedSharding]) -> Any:
         return self._each(tree, lambda x, i: constrain(x, shardings[i]))
 
-    def gather(self, updates: Any) -> Any:
-        return self._each(updates, lambda x, i: all_gather(x, self.of_shards[i], self.of_params[i]))
+    def gather(self, updates: Any, looped: bool = True) -> Any:
+        return self._each(updates, lambda x, i: all_gather(x, self.of_shards[i], self.of_params[i], looped))
 
     def _each(self, tree: Any, fn: Callable[[Any, int], Any]) -> Any:
         """Apply ``fn(leaf, number)`` to each leaf that has a parameter's name and shape.
@@ -133,6 +133,8 @@ class Wrapper:
         tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
         self.inner = optax.with_extra_args_support(with_labels_as_trees(tx, placement.table))
         self.placement, self.every, self.shard_accumulators = placement, every, shard_accumulators
+        self.follows_whole_gradients = True
+        """Cleared by ``value_and_grad`` with sharded accumulators. It affects only how buffers are reused."""
         self._extra_args = extra_args
         self._create = self.inner.init if every == 1 else optax.MultiSteps(self.inner, every).init
         self._layouts: dict[Any, Layout] = {}
@@ -209,7 +211,7 @@ class Wrapper:
             state = like(layout.state, layout.place_state(leaves))
             if self.every == 1:
                 updates, state = inner(grads, state)
-                updates = layout.gather(updates)
+                updates = layout.gather(updates, looped=not self.follows_whole_gradients)
             else:
                 grads, split = layout.place(grads, layout.of_grads), layout.of_shards != layout.of_params
                 updates, state = accumulated_update(inner, layout.gather if split else None, self.every, grads, state)
