@@ -45,6 +45,7 @@ def _by_rank(matrix, other):
 _ADAM, _ADAFACTOR = optax.adam(1e-2, eps=1e-4), optax.adafactor(1e-2, min_dim_size_to_factor=8)
 
 ZOO = dict(_shipped()) | {
+    "acprop": contrib.acprop(1e-2, eps=1e-2),  # its default divides rounding noise by nearly nothing
     "adafactor": _ADAFACTOR,
     "adaptive_clip": optax.chain(optax.adaptive_grad_clip(0.1), _ADAM),
     "apply_every": optax.chain(optax.apply_every(2), _ADAM),

@@ -14,8 +14,9 @@ from jaxlayout.layout.mesh import parts_of
 
 Dims = Sequence[specs.Axes]
 
-# A collective along the last dimension works on a transposed copy. From this size up it takes a few rows at a time.
-_CHUNKED_BYTES, _CHUNKS = 32 * 2**20, 8
+# A collective along the last dimension works on a transposed copy. From this size up, where that copy cannot stay
+# in a TPU's vector memory, it takes a few rows at a time.
+_CHUNKED_BYTES, _CHUNKS = 128 * 2**20, 8
 
 
 def reduce_scatter(
@@ -84,7 +85,8 @@ def _by_rows(fn: Callable[[jax.Array], jax.Array], block: jax.Array, looped: boo
 
     def fill(out: jax.Array, start: jax.Array | int, count: int) -> jax.Array:
         # The constraints keep the collective's transposed layout from spreading to the whole arrays.
-        chunk = fn(with_layout_constraint(jax.lax.dynamic_slice_in_dim(block, start, count), row_major))
+        chunk = jax.lax.dynamic_slice_in_dim(block, start, count)
+        chunk = fn(chunk if looped else with_layout_constraint(chunk, row_major))
         return with_layout_constraint(jax.lax.dynamic_update_slice_in_dim(out, chunk, start, 0), row_major)
 
     # Filled from the block, so that it is not allocated any earlier.

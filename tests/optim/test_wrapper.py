@@ -35,7 +35,7 @@ def train(name, tx, params, steps=4):
     @jax.jit
     def step(params, state):
         value, grads = jax.value_and_grad(loss)(params.fast if name == "lookahead" else params)
-        extra = {"value": value, "grad": grads, "value_fn": loss}
+        extra = {"value": value, "grad": grads, "value_fn": loss} if name != "sam" else {}
         extra |= {"sophia": {"obj_fn": loss}, "shampoo": {"decay": 0.9}}.get(name, {})
         if name in ("dpsgd", "differentially_private_aggregate"):
             grads = jax.tree.map(lambda g: jnp.stack([g, 2 * g]), grads)
