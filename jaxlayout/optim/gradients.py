@@ -52,7 +52,7 @@ def value_and_grad(
     placement, count = wrapper.placement, integer(microbatches, "microbatches", 1)
     given = None if batch_axes is None else named_axes("batch_axes", batch_axes, placement.mesh)
 
-    wrapper.follows_whole_gradients = not (shard_accumulators and count > 1)
+    wrapper.follows_whole_accumulators = count > 1 and not shard_accumulators
 
     def plain(params: Any, _: None, __: None, /, *args: Any, **kwargs: Any) -> tuple[Any, None]:
         return loss(params, *args, **kwargs), None

@@ -133,8 +133,8 @@ class Wrapper:
         tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
         self.inner = optax.with_extra_args_support(with_labels_as_trees(tx, placement.table))
         self.placement, self.every, self.shard_accumulators = placement, every, shard_accumulators
-        self.follows_whole_gradients = True
-        """Cleared by ``value_and_grad`` with sharded accumulators. It affects only how buffers are reused."""
+        self.follows_whole_accumulators = True
+        """Set by ``value_and_grad``. It affects only how buffers are reused."""
         self._extra_args = extra_args
         self._create = self.inner.init if every == 1 else optax.MultiSteps(self.inner, every).init
         self._layouts: dict[Any, Layout] = {}
@@ -211,7 +211,7 @@ class Wrapper:
             state = like(layout.state, layout.place_state(leaves))
             if self.every == 1:
                 updates, state = inner(grads, state)
-                updates = layout.gather(updates, looped=not self.follows_whole_gradients)
+                updates = layout.gather(updates, looped=not self.follows_whole_accumulators)
             else:
                 grads, split = layout.place(grads, layout.of_grads), layout.of_shards != layout.of_params
                 updates, state = accumulated_update(inner, layout.gather if split else None, self.every, grads, state)
