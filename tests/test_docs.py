@@ -25,7 +25,9 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_docstrings():
     modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(jaxlayout.__path__, "jaxlayout.")]
-    results = [doctest.testmod(module, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE) for module in modules]
+    results = [
+        doctest.testmod(module, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE) for module in modules
+    ]
     assert sum(r.attempted for r in results) > 0 and sum(r.failed for r in results) == 0
 
 

@@ -13,7 +13,7 @@ from jaxlayout.layout.annotations import LogicalRules, annotation
 from jaxlayout.layout.mesh import factored, named_axes, parts_of, require_unmixed
 from jaxlayout.layout.model import TensorLayout, coarsest, device_count
 from jaxlayout.layout.strategy import Strategy
-from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, like, name_of, nbytes
+from jaxlayout.layout.trees import Leaf, floats_as_arrays, is_array, known_sharding, leaves_of, like, name_of, nbytes
 
 Rule = PartitionSpec | TensorLayout | NamedSharding
 
@@ -46,7 +46,7 @@ def param_shardings(
     """
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise LayoutError(f"mesh must be a Mesh, not {mesh!r}. Make one with jaxlayout.make_mesh.")
-    everything = leaves_of(params)
+    everything = leaves_of(floats_as_arrays(params))
     leaves = [leaf for leaf in everything if is_array(leaf.value)]
     found = _own_rules(leaves, mesh, logical_rules, bool(fsdp)) if rules is None else _given_rules(leaves, rules)
     resolved = [_resolve(leaf, rule, mesh) for leaf, rule in zip(leaves, found, strict=True)]

@@ -73,6 +73,14 @@ def is_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
+def floats_as_arrays(tree: Any) -> Any:
+    """``tree`` with its Python floats as JAX sees them, except in equinox modules, where they are settings."""
+    module = loaded_type("equinox", "Module")
+    return jax.tree.map(
+        lambda x: jax.numpy.asarray(x) if isinstance(x, float) else x, tree, is_leaf=lambda x: isinstance(x, module)
+    )
+
+
 def nbytes(x: Any) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
 

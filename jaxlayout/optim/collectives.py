@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def reduce_scatter(
 
     ins: tuple[PartitionSpec, ...] = tuple(specs.spec_of([axes, *dims]) for dims in have)
     outs = [specs.spec_of(dims) for dims in want]
-    return jax.shard_map(local, mesh=specs.in_context(mesh), in_specs=ins, out_specs=outs, check_vma=False)(*partials)
+    return _manual(local, mesh, ins, outs, *partials)
 
 
 def _reduce(x: jax.Array, have: Dims, want: Dims, axes: specs.Axes) -> jax.Array:
@@ -70,9 +71,19 @@ def all_gather(x: jax.Array, shard: NamedSharding, whole: NamedSharding, looped:
                     lambda rows: jax.lax.all_gather(rows, axes, axis=rows.ndim - 1, tiled=True), block, looped
                 )
 
-            mesh, gathered = specs.in_context(shard.mesh), specs.spec_of([*leading, kept])
-            x = jax.shard_map(local, mesh=mesh, in_specs=shard.spec, out_specs=gathered, check_vma=False)(x)
+            x = _manual(local, shard.mesh, shard.spec, specs.spec_of([*leading, kept]), x)
     return specs.constrain(x, whole)
+
+
+def _manual(fn: Callable[..., Any], mesh: specs.AnyMesh, ins: Any, outs: Any, *args: jax.Array) -> Any:
+    """``shard_map``, also where ``mesh`` is a factored form of the one that ``jax.set_mesh`` set."""
+    mesh, context = specs.in_context(mesh), jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(context if context.empty else mesh.abstract_mesh):
+        results = jax.shard_map(fn, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)(*args)
+    if context.empty or context == mesh.abstract_mesh:
+        return results
+    # This leaves the layout alone, but gives the results the context's mesh as their type again.
+    return jax.tree.map(lambda x: jax.sharding.reshard(x, PartitionSpec()), results)
 
 
 def _is_large(shape: Sequence[int], dtype: jnp.dtype) -> bool:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxlayout.layout.specs import AnyMesh, explicit_axes, in_context
-from jaxlayout.layout.trees import is_array, partition
+from jaxlayout.layout.trees import floats_as_arrays, is_array, partition
 
 
 def staged(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,10 +20,10 @@ def staged(fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn(*treedef.unflatten(b if a is None else a for a, b in zip(static, dynamic, strict=True)))
 
     def call(*args: Any) -> Any:
-        leaves, treedef = jax.tree.flatten(args)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
             return fn(*args)
-        dynamic = [leaf if is_array(leaf) or isinstance(leaf, float) else None for leaf in leaves]
+        leaves, treedef = jax.tree.flatten(floats_as_arrays(args))
+        dynamic = [leaf if is_array(leaf) else None for leaf in leaves]
         return compiled(treedef, tuple(a if b is None else None for a, b in zip(leaves, dynamic, strict=True)), dynamic)
 
     return call

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlayout.errors import LayoutError, integer, listing
 from jaxlayout.layout.annotations import annotated
 from jaxlayout.layout.specs import MIN_BYTES, constrain
-from jaxlayout.layout.trees import Leaf, is_array, known_sharding, leaves_of, like, partition
+from jaxlayout.layout.trees import Leaf, floats_as_arrays, is_array, known_sharding, leaves_of, like, partition
 from jaxlayout.optim.accumulate import accumulated_update
 from jaxlayout.optim.collectives import all_gather
 from jaxlayout.optim.labels import with_labels_as_trees
@@ -240,7 +240,7 @@ def _lies_on(x: Any, mesh: Any) -> bool:
 
 def _arrays(tree: Any) -> Any:
     """``tree`` without the functions and numbers that an equinox model holds."""
-    return jax.tree.map(lambda x: x if is_array(x) else None, tree)
+    return jax.tree.map(lambda x: x if is_array(x) else None, floats_as_arrays(tree))
 
 
 def _other_state(state: Any, expected: Any) -> LayoutError:

@@ -46,6 +46,13 @@ def test_training_the_whole_model():
     assert got[1][0].mu.layers[0].layers[1].weight.sharding.spec == P("data", "model")
 
 
+def test_outside_jit_a_models_numbers_stay_settings():
+    tx, key = jl.shard_optimizer(optax.sgd(1.0), jl.param_shardings(MODEL, MESH, RULES)), jax.random.key(0)
+    assert_close(
+        jl.value_and_grad(loss, tx)(MODEL, X, key), eqx.filter_jit(eqx.filter_value_and_grad(loss))(MODEL, X, key)
+    )
+
+
 def test_a_callable_tree_of_rules_is_read_not_called():
     rules = jax.tree.map(lambda x: P("model") if x.ndim == 2 else P(), eqx.filter(MODEL, eqx.is_array))
     assert callable(rules)

@@ -92,7 +92,7 @@ def test_only_batch_statistics_are_reduced_in_the_loop():
     grad_fn = jl.value_and_grad(loss, tx, microbatches=4)
     compiled = jax.jit(lambda state, x: grad_fn(nnx.merge(graphdef, state), x)).lower(state, X).compile()
     vector = 2 * 16 * 4 * 3 / 4  # one all-reduce of a float per channel
-    assert sum(c.bytes_received / c.count for c in gradient_traffic(compiled) if c.count > 1) < 7 * vector  # a kernel would be 12 more
+    assert sum(c.bytes_received / c.count for c in gradient_traffic(compiled) if c.count > 1) < 7 * vector
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ def test_a_rule_that_matches_nothing_is_a_warning():
     [
         (
             P("model"),
-            r'embed/table: dimension 0 has size 50257, which "model" \(2 devices\).*\nPad it to 50258, or split dimension 1 \(768\)',
+            r'embed/table: dimension 0 has size 50257, which "model" \(2 devices\).*\n'
+            r"Pad it to 50258, or split dimension 1 \(768\)",
         ),
         (P(None, "tensor"), 'embed/table: the mesh has no axis "tensor"'),
         (P("data", "data"), '"data" is used twice'),

@@ -219,7 +219,28 @@ def test_a_large_gradient_is_reduced_in_chunks(explicit, monkeypatch):
     fn, args, _ = build(tied, mesh_of(explicit, data=4, model=2), microbatches=2)
     compiled = jax.jit(fn).lower(*args).compile()
     assert_close(compiled(*args), mean_of_microbatches(tied, PARAMS, X, 4, 2), atol=1e-5)
-    assert jax.jit(fn).lower(*args).as_text().count("reduce_scatter") > 11  # the embedding's rows
+    assert "tensor<4x1x4xf32>" in jax.jit(fn).lower(*args).as_text()  # one row of the embedding, in four pieces
+
+
+def test_partial_opt_sharding_under_set_mesh():
+    fn, args, tx = build(tied, wrapping={"shard_size": 2}, microbatches=2)
+
+    def step(params, state, x):
+        value, grads = fn(params, x)
+        updates, state = tx.update(grads, state, params)
+        return (value, grads), optax.apply_updates(params, updates), state
+
+    with jax.set_mesh(MESH):
+        got, params, state = jax.jit(step)(args[0], tx.init(args[0]), args[1])
+    assert_close(got, mean_of_microbatches(tied, PARAMS, X, 4, 2), atol=1e-5)
+    assert [x["w"].sharding.shard_shape((32, 32)) for x in (params, state[0].mu)] == [(32, 16), (16, 16)]
+
+
+def test_a_python_float_is_a_parameter():
+    params = {"w": PARAMS["w"], "b": PARAMS["b"], "scale": 0.5}
+    fn, _, tx = build(total, params=params, rules=P())
+    assert_close(fn(params, X), jax.value_and_grad(total)(params, X), atol=1e-4)
+    assert tx.init(params)[0].mu["scale"] == 0
 
 
 def test_one_device():
