@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxlayout
@@ -15,9 +16,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
+def keeping_the_devices(update):
+    """JAX 0.7.2 refuses to set the number of devices again, even to the number that it has."""
+    return lambda name, value: None if (name, value) == ("jax_num_cpu_devices", 8) else update(name, value)
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax.config, "update", keeping_the_devices(jax.config.update))
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     for example in EXAMPLE.finditer(text):
         exec(compile("\n" * text.count("\n", 0, example.start(1)) + example[1], page, "exec"), names)

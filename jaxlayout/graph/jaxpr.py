@@ -120,9 +120,13 @@ class Op:
         with source_info_util.user_context(self._origin.traceback, name_stack=stack):
             yield
 
+    def settings(self) -> contextlib.AbstractContextManager[Any]:
+        """The mesh and the other settings under which the op was traced."""
+        return self._eqn.ctx.manager
+
     def apply(self, *args: Any, **params: Any) -> list[Any]:
         """Run the op as traced, bodies and custom derivatives included. ``params`` override its own."""
-        with self.context(), self._eqn.ctx.manager:
+        with self.context(), self.settings():
             result = compat.bind(self._eqn.primitive, args, self.params | params)
         return list(result) if self._eqn.primitive.multiple_results else [result]
 

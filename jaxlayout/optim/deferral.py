@@ -109,10 +109,14 @@ class Deferral:
         factor, group = self._plans.get(op, (None, ()))
         if op not in self._plans and self.partial.isdisjoint(op.inputs):
             return op.apply(*args)
-        with op.context():
+        with op.context(), op.settings():
             args = self._convert(args, self._forms(op.inputs), [i in group for i in range(len(args))])
             if op not in self._plans:
                 return op.apply(*args)
+            if op.name == "reshard":  # coming out of `auto_axes`, vmap would not know how the partial sums lie
+                target = op.params["dst_sharding"]
+                lead = tuple(axis for axis in self.axes if axis in specs.explicit_axes(target.mesh)) or None
+                return op.apply(*args, dst_sharding=NamedSharding(target.mesh, jax.P(lead, *target.spec)))
             mapped: list[int | None] = [0 if i in group else None for i in range(len(args))]
             for i, factors in enumerate(rule(op).inputs):
                 if factor is not None and factor in factors:

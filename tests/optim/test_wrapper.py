@@ -111,6 +111,8 @@ def test_explicit_axes(name, context):
     ],
 )
 def test_ways_to_shard(sizes, options, context, shard):
+    if context and "shard_size" in options and jax.__version__ == "0.7.2":
+        pytest.skip("under set_mesh, this version compiles again for results on a second mesh")
     mesh = mesh_of(**sizes)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         params, state = compare("adamw", mesh, **options)
