@@ -6,7 +6,6 @@ runs a smaller model on the devices present.
 
 import argparse
 import dataclasses
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from benchmarks.methods import METHODS, Case, Step
 from benchmarks.models import gpt2_model, llama_model
 from jaxlayout.costs.compiling import Refusal, compile_or_refuse
 from jaxlayout.costs.measure import Measured
+from jaxlayout.layout.trees import device_bytes
 
 # name: (model, data, model axis, tokens per row, FSDP)
 CASES = {
@@ -33,10 +33,6 @@ CASES = {
     "GPT-2 small, 256×1": (gpt2_model(), 256, 1, 512, False),
 }
 TOPOLOGIES = {8: "v5e:2x4", 64: "v5e:8x8", 256: "v5e:16x16"}
-
-
-def held(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def row(*cells: Any) -> None:
@@ -56,14 +52,14 @@ def compiled_costs(options: argparse.Namespace) -> None:
         where = {"topology": TOPOLOGIES[data * tensor]} if options.tpu else {"devices": jax.devices("cpu")}
         mesh = jl.make_mesh({"data": data, "model": tensor}, **where)
         case = Case(model, mesh, options.microbatches, 1, sequence, fsdp)
-        bound = 2 * held(METHODS["scan"](dataclasses.replace(case, fsdp=False)).args[0]) * (data - 1) / data
+        bound = 2 * device_bytes(METHODS["scan"](dataclasses.replace(case, fsdp=False)).args[0]) * (data - 1) / data
         for method in ("scan", "jaxlayout") if fsdp else METHODS:
             if options.method and method not in options.method:
                 continue
             jax.clear_caches()
             start, step = time.process_time(), METHODS[method](case)
             compiled = compile_or_refuse(step.fn.lower(*step.args), dump=False)
-            seconds, state = f"{time.process_time() - start:.0f}", f"{held(step.args[1]) / 1e6:,.0f}"
+            seconds, state = f"{time.process_time() - start:.0f}", f"{device_bytes(step.args[1]) / 1e6:,.0f}"
             if isinstance(compiled, Refusal):
                 row(name, method, "does not fit", "", state, f"{compiled.needed / 1e6:,.0f}", "")
                 continue

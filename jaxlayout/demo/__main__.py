@@ -19,7 +19,7 @@ from jaxlayout.demo import gpt2, pretrained, text, train
 from jaxlayout.display.page import Page, Table, size
 from jaxlayout.errors import LayoutError
 from jaxlayout.layout.mesh import make_mesh
-from jaxlayout.layout.trees import nbytes
+from jaxlayout.layout.trees import device_bytes, nbytes
 
 SMALL = gpt2.Config(vocabulary=256, positions=64, width=128, layers=2, heads=4)
 # The learning rates for training from scratch and for fine-tuning.
@@ -83,13 +83,10 @@ def run(options: argparse.Namespace, console: Console) -> None:
 
 
 def _costs(params: Any, state: Any, measured: Measured, replicas: int) -> Page:
-    def held(tree: Any) -> int:
-        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
     trees = {"parameters": params, "optimizer state": state}
-    rows = [[name, size(held(x)), size(sum(map(nbytes, jax.tree.leaves(x))))] for name, x in trees.items()]
+    rows = [[name, size(device_bytes(x)), size(sum(map(nbytes, jax.tree.leaves(x))))] for name, x in trees.items()]
     received = sum(c.bytes_received for c in measured.collectives if "data" in c.axes)
-    traffic = [[size(received), size(2 * held(params) * (replicas - 1) / replicas)]]
+    traffic = [[size(received), size(2 * device_bytes(params) * (replicas - 1) / replicas)]]
     tables = [
         Table(["", ">jaxlayout", ">unsharded optax"], rows),
         Table([">received per step on the data axis", ">lower bound"], traffic),

@@ -85,6 +85,11 @@ def nbytes(x: Any) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
 
 
+def device_bytes(tree: Any) -> int:
+    """What one device holds of a tree of placed arrays or shapes."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def known_sharding(x: Any) -> jax.sharding.NamedSharding | None:
     """The ``NamedSharding`` of an array or shape, or of a tracer whose axes are all Explicit."""
     if isinstance(x, jax.core.Tracer):
