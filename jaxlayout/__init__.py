@@ -17,10 +17,10 @@ from jaxlayout.layout.params import param_shardings
 from jaxlayout.layout.strategy import read_strategy
 from jaxlayout.optim.wrapper import shard_optimizer, state_shardings
 from jaxlayout.planner.plan import Plan, plan
-from jaxlayout.planner.training.plan import TrainingPlan, plan_training
 from jaxlayout.ratios.api import split
 from jaxlayout.reshard.arrays import redistribute, reshape
 from jaxlayout.reshard.route import Route, route
+from jaxlayout.training.plan import TrainingPlan, plan_training
 
 __version__ = "0.1.0"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxlayout.cancel.formats import is_conversion, lossy_cast, restores_elements
-from jaxlayout.graph.constraints import typed
+from jaxlayout.graph.analysis.constraints import typed
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.primitives import cut_borders, joined_axis
 

@@ -13,10 +13,10 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlayout import compat
 from jaxlayout.checks.uses import Request, Use, uses
 from jaxlayout.errors import LayoutError, integer, listing
+from jaxlayout.graph.analysis.constraints import stated_constraints
+from jaxlayout.graph.analysis.live import dead_forward_results, live_values, phases
 from jaxlayout.graph.calls import require_callable, trace_call
-from jaxlayout.graph.constraints import stated_constraints
 from jaxlayout.graph.jaxpr import Graph, Op, Value
-from jaxlayout.graph.live import dead_forward_results, live_values, phases
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.layout.constraints import Constraint, bytes_between, completed, constraint_of, disagree
 from jaxlayout.layout.memory_kinds import host_kind, with_kind

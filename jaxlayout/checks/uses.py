@@ -3,15 +3,15 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from jaxlayout.graph.constraints import (
+from jaxlayout.graph.analysis.constraints import (
     demanded_layouts,
     likely_layouts,
     outside_shard_map,
     split_factors,
     stated_constraints,
 )
+from jaxlayout.graph.analysis.live import Phase
 from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
-from jaxlayout.graph.live import Phase
 from jaxlayout.graph.rules import is_elementwise, rule
 from jaxlayout.graph.walk import SEPARATE, propagate, walk
 from jaxlayout.layout.constraints import Constraint

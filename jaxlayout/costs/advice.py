@@ -16,8 +16,8 @@ from jaxlayout.costs.step import Input, ReportedStep
 from jaxlayout.display.leaves import LARGE, Placed, alike
 from jaxlayout.errors import listing
 from jaxlayout.gradients.step import SCOPE as GRADIENT_SCOPE
-from jaxlayout.graph.constraints import stated_constraints
-from jaxlayout.graph.live import phases
+from jaxlayout.graph.analysis.constraints import stated_constraints
+from jaxlayout.graph.analysis.live import phases
 from jaxlayout.graph.rules import PRODUCTS
 from jaxlayout.layout import specs
 from jaxlayout.layout.mesh import whole_axis

@@ -13,7 +13,7 @@ from jaxlayout.costs.hlo.module import ArrayType, Module, Site, integers
 from jaxlayout.costs.measure import Program
 from jaxlayout.costs.step import Input, ReportedStep
 from jaxlayout.display.leaves import LARGE, Placed
-from jaxlayout.graph.constraints import likely_layouts
+from jaxlayout.graph.analysis.constraints import likely_layouts
 from jaxlayout.graph.walk import walk
 from jaxlayout.layout import specs
 from jaxlayout.layout.constraints import Constraint

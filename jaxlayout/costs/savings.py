@@ -9,8 +9,8 @@ from jaxlayout import compat
 from jaxlayout.costs.hlo.collectives import Collective
 from jaxlayout.costs.hlo.module import Instruction, Module, Site
 from jaxlayout.costs.measure import Program
-from jaxlayout.gradients.accumulation import LOOP_SCOPE
-from jaxlayout.gradients.rewrite import GATHER_SCOPE, REDUCE_SCOPE
+from jaxlayout.gradients.passes.accumulation import LOOP_SCOPE
+from jaxlayout.gradients.passes.collectives.rewrite import GATHER_SCOPE, REDUCE_SCOPE
 from jaxlayout.graph.rules import PRODUCTS
 
 

@@ -13,8 +13,8 @@ from jaxlayout.costs.hlo.module import Module
 from jaxlayout.display.leaves import Placed, place
 from jaxlayout.errors import LayoutError
 from jaxlayout.graph import primitives
+from jaxlayout.graph.analysis.constraints import stated_constraints
 from jaxlayout.graph.calls import flatten, is_traced, named_leaves, require_callable, trace_call
-from jaxlayout.graph.constraints import stated_constraints
 from jaxlayout.graph.jaxpr import Graph
 from jaxlayout.graph.refs import is_ref, require_none_closed_over
 from jaxlayout.graph.walk import walk

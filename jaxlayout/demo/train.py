@@ -11,7 +11,7 @@ from jaxlayout.demo import gpt2
 from jaxlayout.gradients.api import value_and_grad
 from jaxlayout.layout.params import param_shardings
 from jaxlayout.optim.wrapper import shard_optimizer
-from jaxlayout.planner.training.plan import TrainingPlan, plan_training
+from jaxlayout.training.plan import TrainingPlan, plan_training
 
 
 def planned(

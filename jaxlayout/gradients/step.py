@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.errors import LayoutError
-from jaxlayout.gradients.accumulation import accumulate
 from jaxlayout.gradients.batch import BatchLayout, split_key, split_microbatches
-from jaxlayout.gradients.loop import Inputs, Outputs, wide
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.obstacles import warn_of_obstacles
-from jaxlayout.gradients.reductions import Target
-from jaxlayout.gradients.rewrite import Rewrite
+from jaxlayout.gradients.passes.accumulation import accumulate
+from jaxlayout.gradients.passes.collectives.obstacles import warn_of_obstacles
+from jaxlayout.gradients.passes.collectives.reductions import Target
+from jaxlayout.gradients.passes.collectives.rewrite import Rewrite
+from jaxlayout.gradients.passes.loop import Inputs, Outputs, wide
 from jaxlayout.gradients.tracing import (
     Flattened,
     Traced,

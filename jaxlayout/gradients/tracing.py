@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding
 
 from jaxlayout.errors import LayoutError, warn
 from jaxlayout.gradients.batch import BatchLayout, has_rows, is_key
-from jaxlayout.gradients.loop import wide
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.remat import rematerialised
+from jaxlayout.gradients.passes.loop import wide
+from jaxlayout.gradients.passes.remat import rematerialised
 from jaxlayout.graph.calls import ALL_NUMBERS, Static, flatten, is_traced, is_trainable
 from jaxlayout.graph.jaxpr import Graph, trace
 from jaxlayout.graph.walk import downstream, walk

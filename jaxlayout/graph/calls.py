@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxlayout.errors import LayoutError, listing
-from jaxlayout.graph.changes import handed_through
+from jaxlayout.graph.analysis.changes import handed_through
 from jaxlayout.graph.jaxpr import MAX_DEPTH, Graph, Value, trace
 from jaxlayout.graph.snapshots import Snapshot
 from jaxlayout.interop.nnx import Change, nnx_paths, write_back

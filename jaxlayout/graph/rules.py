@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxlayout.graph.analysis.linearity import linear_operands
 from jaxlayout.graph.jaxpr import Op
-from jaxlayout.graph.linearity import linear_operands
 
 Factors = tuple[int | None, ...]
 Labels = Sequence[Hashable | None]

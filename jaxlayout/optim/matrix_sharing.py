@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.errors import listing, warn
-from jaxlayout.graph.constraints import stated_constraints
-from jaxlayout.graph.dims import NONE, Tags
+from jaxlayout.graph.analysis.constraints import stated_constraints
+from jaxlayout.graph.analysis.dims import NONE, Tags
 from jaxlayout.graph.jaxpr import Graph, Op, Value, trace
 from jaxlayout.graph.walk import Values, replay
 from jaxlayout.layout import specs

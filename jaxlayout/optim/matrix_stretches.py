@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlayout.graph.dims import Tags, follow_dims
+from jaxlayout.graph.analysis.dims import Tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.primitives import own_params, resized_params
 from jaxlayout.graph.rules import is_elementwise, rule

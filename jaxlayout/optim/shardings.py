@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
-from jaxlayout.graph.constraints import stated_constraints
+from jaxlayout.graph.analysis.constraints import stated_constraints
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.interop.optax import differentiated
 from jaxlayout.layout import specs

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.errors import LayoutError, listing
+from jaxlayout.graph.analysis.dims import NONE, Tags, follow_dims
 from jaxlayout.graph.calls import flatten, is_trainable
-from jaxlayout.graph.dims import NONE, Tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Op, Value, trace
 from jaxlayout.interop.optax import USUAL_KEYWORDS, differentiated, missing_keywords, stand_in
 from jaxlayout.layout import specs

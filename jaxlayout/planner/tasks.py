@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from jax.sharding import PartitionSpec
 
 from jaxlayout.graph import primitives
+from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.jaxpr import Graph, Op, Value
-from jaxlayout.graph.live import live_values
 from jaxlayout.graph.refs import is_ref
 from jaxlayout.graph.rules import DENSE_PRODUCTS, Factors, rule
 from jaxlayout.graph.walk import SEPARATE

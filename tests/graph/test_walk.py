@@ -6,7 +6,7 @@ from helpers import assert_close, mesh_of
 from jax.sharding import PartitionSpec as P
 
 import jaxlayout as jl
-from jaxlayout.graph.dims import NONE, follow_dims
+from jaxlayout.graph.analysis.dims import NONE, follow_dims
 from jaxlayout.graph.jaxpr import MAX_DEPTH, trace
 from jaxlayout.graph.walk import downstream, replay, walk
 

@@ -22,17 +22,17 @@ from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.layout.specs import Axes, as_axes
 from jaxlayout.planner.plan import verdict
 from jaxlayout.planner.search import Progress
-from jaxlayout.planner.training.code import code
-from jaxlayout.planner.training.hosts import agreed
-from jaxlayout.planner.training.job import Job
-from jaxlayout.planner.training.meshes import Meshes
-from jaxlayout.planner.training.models import form_of
-from jaxlayout.planner.training.page import page
-from jaxlayout.planner.training.refusal import nothing_fits
-from jaxlayout.planner.training.search import Forecast, Search, Verifier
-from jaxlayout.planner.training.settings import Pins
-from jaxlayout.planner.training.space import Space
-from jaxlayout.planner.training.step import TrainingStep, axes_argument
+from jaxlayout.training.code import code
+from jaxlayout.training.hosts import agreed
+from jaxlayout.training.job import Job
+from jaxlayout.training.meshes import Meshes
+from jaxlayout.training.models import form_of
+from jaxlayout.training.page import page
+from jaxlayout.training.refusal import nothing_fits
+from jaxlayout.training.search import Forecast, Search, Verifier
+from jaxlayout.training.settings import Pins
+from jaxlayout.training.space import Space
+from jaxlayout.training.step import TrainingStep, axes_argument
 
 
 class TrainingPlan(Drawable):

@@ -11,8 +11,8 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxlayout.display.parts import counted
 from jaxlayout.errors import LayoutError, listing, recorded_warnings
 from jaxlayout.gradients.batch import is_key
-from jaxlayout.gradients.remat import has_checkpoint
-from jaxlayout.graph.constraints import stated_constraints
+from jaxlayout.gradients.passes.remat import has_checkpoint
+from jaxlayout.graph.analysis.constraints import stated_constraints
 from jaxlayout.graph.jaxpr import Value
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.hardware import prices
@@ -24,14 +24,14 @@ from jaxlayout.layout.constraints import constraint_of
 from jaxlayout.layout.params import param_shardings
 from jaxlayout.layout.specs import AnyMesh, Axes
 from jaxlayout.planner.search import Progress
-from jaxlayout.planner.training import rows
-from jaxlayout.planner.training.estimate import COMPILERS, Estimate, estimate
-from jaxlayout.planner.training.job import Gradient, Job
-from jaxlayout.planner.training.meshes import Meshes
-from jaxlayout.planner.training.model_axes import model_specs
-from jaxlayout.planner.training.placement import Placement
-from jaxlayout.planner.training.settings import MeshShape, Pins, Setting
-from jaxlayout.planner.training.workload import Workload
+from jaxlayout.training import rows
+from jaxlayout.training.estimate import COMPILERS, Estimate, estimate
+from jaxlayout.training.job import Gradient, Job
+from jaxlayout.training.meshes import Meshes
+from jaxlayout.training.model_axes import model_specs
+from jaxlayout.training.placement import Placement
+from jaxlayout.training.settings import MeshShape, Pins, Setting
+from jaxlayout.training.workload import Workload
 from jaxlayout.trees import known_sharding, leaves_of, loaded_type
 from jaxlayout.units import size
 

@@ -17,8 +17,8 @@ from jaxlayout.interop.modules import is_module
 from jaxlayout.layout.specs import Axes
 from jaxlayout.optim.wrapper import shard_optimizer
 from jaxlayout.planner.planned import placed_copy
-from jaxlayout.planner.training.settings import Setting
-from jaxlayout.planner.training.space import Candidate, Space
+from jaxlayout.training.settings import Setting
+from jaxlayout.training.space import Candidate, Space
 from jaxlayout.trees import leaves_of
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from jaxlayout.display.parts import Cell, Toned, counted
 from jaxlayout.errors import listing
 from jaxlayout.layout import specs
-from jaxlayout.planner.training.search import Forecast, Search
-from jaxlayout.planner.training.settings import Setting
+from jaxlayout.training.search import Forecast, Search
+from jaxlayout.training.settings import Setting
 from jaxlayout.units import size
 
 _PINNED = Toned("pinned", "quiet")

@@ -15,11 +15,11 @@ This file finds the unreduced values. ``rewrite.py`` computes them.
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from jaxlayout.gradients.activations import Activations
-from jaxlayout.gradients.gathers import is_entered
-from jaxlayout.gradients.local import is_experts_gradient
+from jaxlayout.gradients.passes.collectives.activations import Activations
+from jaxlayout.gradients.passes.collectives.gathers import is_entered
+from jaxlayout.gradients.passes.collectives.local import is_experts_gradient
+from jaxlayout.graph.analysis.linearity import Groups
 from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
-from jaxlayout.graph.linearity import Groups
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import downstream, propagate, spreader, walk
 

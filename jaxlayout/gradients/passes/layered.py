@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.gradients.loop import Inputs, Outputs, sum_over_trips
-from jaxlayout.gradients.schedule import Schedule, is_gather, is_reduction
+from jaxlayout.gradients.passes.loop import Inputs, Outputs, sum_over_trips
+from jaxlayout.gradients.passes.schedule import Schedule, is_gather, is_reduction
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
 from jaxlayout.graph.subgraphs import last_reads, subgraph
 

@@ -13,9 +13,9 @@ from typing import Any, cast
 
 import jax
 
-from jaxlayout.gradients.activations import Activations
-from jaxlayout.graph.constraints import outside_shard_map
-from jaxlayout.graph.dims import NONE, Tags, follow_dims
+from jaxlayout.gradients.passes.collectives.activations import Activations
+from jaxlayout.graph.analysis.constraints import outside_shard_map
+from jaxlayout.graph.analysis.dims import NONE, Tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
 from jaxlayout.graph.rules import PRODUCTS, rule
 from jaxlayout.graph.walk import downstream, walk

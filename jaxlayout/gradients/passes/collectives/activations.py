@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxlayout.graph.constraints import outside_shard_map, stated_constraints
-from jaxlayout.graph.dims import NONE, Tags, factor_tags, follow_dims
+from jaxlayout.graph.analysis.constraints import outside_shard_map, stated_constraints
+from jaxlayout.graph.analysis.dims import NONE, Tags, factor_tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.primitives import out_sharding
 from jaxlayout.graph.rules import rule

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.gradients.inplace import add_into
+from jaxlayout.gradients.passes.inplace import add_into
 from jaxlayout.graph.jaxpr import Graph, Op
 
 

@@ -9,9 +9,9 @@ from jaxlayout.hardware import prices
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import Axes
-from jaxlayout.planner.training.placement import Placement
-from jaxlayout.planner.training.settings import Setting
-from jaxlayout.planner.training.workload import Kind, Workload
+from jaxlayout.training.placement import Placement
+from jaxlayout.training.settings import Setting
+from jaxlayout.training.workload import Kind, Workload
 
 
 class Compiler(NamedTuple):

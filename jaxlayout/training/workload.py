@@ -18,15 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlayout.graph import primitives
-from jaxlayout.graph.constraints import likely_layouts, split_factors
+from jaxlayout.graph.analysis.constraints import likely_layouts, split_factors
+from jaxlayout.graph.analysis.live import live_values, phases
 from jaxlayout.graph.jaxpr import Graph, Op, Value, stacked_outputs
-from jaxlayout.graph.live import live_values, phases
 from jaxlayout.graph.rules import PRODUCTS, rule
 from jaxlayout.graph.walk import SEPARATE, downstream, walk
 from jaxlayout.layout import specs
 from jaxlayout.layout.constraints import Constraint
 from jaxlayout.planner.tasks import LOOPS
-from jaxlayout.planner.training.job import Gradient
+from jaxlayout.training.job import Gradient
 
 _VIEWS = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", "sharding_constraint")
 _NEAR = 8

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxlayout.graph.dims import follow_dims
+from jaxlayout.graph.analysis.dims import follow_dims
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.layout import specs
 from jaxlayout.planner import program
 from jaxlayout.planner.moves import Moves
 from jaxlayout.planner.problem import Problem
 from jaxlayout.planner.tasks import Tasks
-from jaxlayout.planner.training.hosts import agreed
-from jaxlayout.planner.training.job import Gradient
-from jaxlayout.planner.training.settings import MeshShape
+from jaxlayout.training.hosts import agreed
+from jaxlayout.training.job import Gradient
+from jaxlayout.training.settings import MeshShape
 
 _SOLVING_SECONDS, _PATIENCE = 120, 10
 

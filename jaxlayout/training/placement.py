@@ -17,8 +17,8 @@ from jaxlayout.layout.params import param_shardings
 from jaxlayout.layout.specs import AnyMesh, Axes
 from jaxlayout.optim.groups import Group
 from jaxlayout.planner import summary
-from jaxlayout.planner.training.job import Job
-from jaxlayout.planner.training.settings import MeshShape
+from jaxlayout.training.job import Job
+from jaxlayout.training.settings import MeshShape
 from jaxlayout.trees import is_array, nbytes
 
 

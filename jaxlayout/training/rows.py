@@ -19,9 +19,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlayout.graph.constraints import outside_shard_map
+from jaxlayout.graph.analysis.constraints import outside_shard_map
+from jaxlayout.graph.analysis.linearity import operand_groups
 from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
-from jaxlayout.graph.linearity import operand_groups
 from jaxlayout.graph.primitives import cut_borders, indexed_dims, leading_padding
 from jaxlayout.graph.rules import PRODUCTS, rule
 from jaxlayout.graph.walk import SEPARATE, downstream, propagate, walk

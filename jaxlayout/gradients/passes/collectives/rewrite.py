@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxlayout.gradients import local, unreduced
-from jaxlayout.gradients.activations import Activations
-from jaxlayout.gradients.compiler_faults import crops, holds_fault, padded_and_sliced, steered
-from jaxlayout.gradients.gathers import Gather, Gathers, is_entered
-from jaxlayout.gradients.reductions import Reductions, Target
+from jaxlayout.gradients.passes.collectives import local, unreduced
+from jaxlayout.gradients.passes.collectives.activations import Activations
+from jaxlayout.gradients.passes.collectives.gathers import Gather, Gathers, is_entered
+from jaxlayout.gradients.passes.collectives.reductions import Reductions, Target
+from jaxlayout.gradients.passes.compiler_faults import crops, holds_fault, padded_and_sliced, steered
 from jaxlayout.graph import explicit
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups, stacked_outputs
 from jaxlayout.graph.primitives import out_sharding

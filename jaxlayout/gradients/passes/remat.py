@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.errors import listing, warn
-from jaxlayout.gradients.layers import has_product, narrow_points, whole_layers
+from jaxlayout.graph.analysis.layers import has_product, narrow_points, whole_layers
 from jaxlayout.graph.jaxpr import Graph, Op, Value, trace
 from jaxlayout.graph.subgraphs import last_reads, subgraph
 from jaxlayout.graph.walk import downstream, replay, walk

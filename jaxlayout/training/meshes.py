@@ -16,8 +16,8 @@ from jaxlayout.layout import specs
 from jaxlayout.layout.annotations import annotation
 from jaxlayout.layout.mesh import make_mesh
 from jaxlayout.layout.specs import AnyMesh
-from jaxlayout.planner.training.job import Job
-from jaxlayout.planner.training.settings import MeshShape, Pins
+from jaxlayout.training.job import Job
+from jaxlayout.training.settings import MeshShape, Pins
 from jaxlayout.trees import known_sharding, leaves_of
 
 

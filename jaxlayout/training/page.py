@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from jaxlayout.display.page import Page
 from jaxlayout.display.parts import Bar, Cell, Note, Part, Point, Scatter, Table, Tone, Toned, counted
-from jaxlayout.planner.training.reasons import Reasons
-from jaxlayout.planner.training.search import Forecast, Search
-from jaxlayout.planner.training.settings import Setting
+from jaxlayout.training.reasons import Reasons
+from jaxlayout.training.search import Forecast, Search
+from jaxlayout.training.settings import Setting
 from jaxlayout.units import duration, size
 
 _RUNNERS_UP, _PLOTTED = 4, 400

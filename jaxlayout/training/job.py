@@ -11,15 +11,15 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxlayout.errors import LayoutError
 from jaxlayout.gradients.batch import has_rows
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.remat import rematerialised
+from jaxlayout.gradients.passes.remat import rematerialised
 from jaxlayout.gradients.tracing import is_trainable
+from jaxlayout.graph.analysis.changes import handed_through
+from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced
-from jaxlayout.graph.changes import handed_through
 from jaxlayout.graph.jaxpr import Graph, Value, trace
-from jaxlayout.graph.live import live_values
 from jaxlayout.layout.specs import MIN_BYTES
 from jaxlayout.optim.wrapper import shard_optimizer, wrapper_of
-from jaxlayout.planner.training.models import Tree
+from jaxlayout.training.models import Tree
 from jaxlayout.trees import Leaf, known_sharding, leaves_of, like, nbytes
 
 

@@ -13,10 +13,10 @@ from jaxlayout.errors import recorded_warnings
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.hardware.tracing import traced_for
 from jaxlayout.planner.search import MAX_COMPILES, Progress, Verdict
-from jaxlayout.planner.training.hosts import agreed
-from jaxlayout.planner.training.settings import Setting
-from jaxlayout.planner.training.space import Candidate, Space
-from jaxlayout.planner.training.step import TrainingStep
+from jaxlayout.training.hosts import agreed
+from jaxlayout.training.settings import Setting
+from jaxlayout.training.space import Candidate, Space
+from jaxlayout.training.step import TrainingStep
 from jaxlayout.units import size
 
 USUAL_COMPILES = 3

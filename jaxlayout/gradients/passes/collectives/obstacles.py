@@ -3,11 +3,11 @@
 import math
 
 from jaxlayout.errors import listing, warn
-from jaxlayout.gradients.deferral import Deferral
-from jaxlayout.gradients.gathers import is_entered
-from jaxlayout.gradients.rewrite import Rewrite
+from jaxlayout.gradients.passes.collectives.deferral import Deferral
+from jaxlayout.gradients.passes.collectives.gathers import is_entered
+from jaxlayout.gradients.passes.collectives.rewrite import Rewrite
+from jaxlayout.graph.analysis.live import upstream
 from jaxlayout.graph.jaxpr import Link, Op, Value
-from jaxlayout.graph.live import upstream
 from jaxlayout.graph.walk import propagate
 from jaxlayout.layout import specs
 

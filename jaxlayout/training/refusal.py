@@ -2,8 +2,8 @@
 
 from jaxlayout.errors import LayoutError
 from jaxlayout.hardware.topology import name_for
-from jaxlayout.planner.training.page import memory_parts
-from jaxlayout.planner.training.search import Search
+from jaxlayout.training.page import memory_parts
+from jaxlayout.training.search import Search
 from jaxlayout.units import size
 
 _MOST_DEVICES = 2**14

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.gradients import local
-from jaxlayout.gradients.deferral import Terms
-from jaxlayout.gradients.local import Labels
+from jaxlayout.gradients.passes.collectives import local
+from jaxlayout.gradients.passes.collectives.deferral import Terms
+from jaxlayout.gradients.passes.collectives.local import Labels
 from jaxlayout.graph.jaxpr import Op
 from jaxlayout.graph.rules import rule
 from jaxlayout.layout import specs

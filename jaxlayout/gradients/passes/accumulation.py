@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.gradients.inplace import SCATTER_ADDS
-from jaxlayout.gradients.layered import run_layered
-from jaxlayout.gradients.loop import Inputs, Outputs, sum_over_trips, wide
-from jaxlayout.gradients.reductions import Target
-from jaxlayout.gradients.remat import warn_of_residuals
-from jaxlayout.gradients.rewrite import Rewrite
-from jaxlayout.gradients.schedule import Schedule
+from jaxlayout.gradients.passes.collectives.reductions import Target
+from jaxlayout.gradients.passes.collectives.rewrite import Rewrite
+from jaxlayout.gradients.passes.inplace import SCATTER_ADDS
+from jaxlayout.gradients.passes.layered import run_layered
+from jaxlayout.gradients.passes.loop import Inputs, Outputs, sum_over_trips, wide
+from jaxlayout.gradients.passes.remat import warn_of_residuals
+from jaxlayout.gradients.passes.schedule import Schedule
 from jaxlayout.graph.jaxpr import Op, trace
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import AnyMesh, Axes, Dims

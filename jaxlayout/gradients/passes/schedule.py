@@ -5,9 +5,9 @@ import bisect
 import jax.numpy as jnp
 
 from jaxlayout.errors import listing, warn
-from jaxlayout.gradients.layers import REACH, has_product, narrow_points
-from jaxlayout.gradients.loop import Outputs
-from jaxlayout.gradients.rewrite import GATHER_SCOPE, REDUCE_SCOPE
+from jaxlayout.gradients.passes.collectives.rewrite import GATHER_SCOPE, REDUCE_SCOPE
+from jaxlayout.gradients.passes.loop import Outputs
+from jaxlayout.graph.analysis.layers import REACH, has_product, narrow_points
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.subgraphs import last_reads, pruned

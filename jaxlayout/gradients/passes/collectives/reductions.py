@@ -8,10 +8,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxlayout.gradients.activations import Activations
-from jaxlayout.gradients.deferral import Deferral, Terms
-from jaxlayout.gradients.gathers import Gathers, is_entered
-from jaxlayout.graph.dims import Tags, follow_dims
+from jaxlayout.gradients.passes.collectives.activations import Activations
+from jaxlayout.gradients.passes.collectives.deferral import Deferral, Terms
+from jaxlayout.gradients.passes.collectives.gathers import Gathers, is_entered
+from jaxlayout.graph.analysis.dims import Tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Op, Value, stacked_outputs
 from jaxlayout.graph.rules import is_elementwise, rule
 from jaxlayout.graph.walk import walk
