@@ -25,10 +25,10 @@ from benchmarks.step import MEDIUM, header, row
 from jaxlayout.gradients.losses import LossForm
 from jaxlayout.planner.plan import verdict
 from jaxlayout.planner.search import Progress, Verdict
+from jaxlayout.training.choose import choose
 from jaxlayout.training.job import Job
 from jaxlayout.training.meshes import Meshes
 from jaxlayout.training.models import Tree
-from jaxlayout.training.plan import choose
 from jaxlayout.training.settings import Pins
 
 OPTIMIZER = optax.adamw(1e-4)

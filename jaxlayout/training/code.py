@@ -7,8 +7,8 @@ from jax.sharding import PartitionSpec
 
 from jaxlayout.layout import specs
 from jaxlayout.planner.summary import rule_lines
+from jaxlayout.training.keywords import axes_argument, gradient_keywords, optimizer_keywords
 from jaxlayout.training.space import Candidate, Space
-from jaxlayout.training.step import axes_argument, gradient_keywords, optimizer_keywords
 
 
 def code(candidate: Candidate, space: Space) -> str:

@@ -1,6 +1,5 @@
 """From a loss and an optimizer to the fastest step that fits: ``plan_training`` and ``TrainingPlan``."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,27 +11,23 @@ from jax.sharding import Mesh
 from jaxlayout.costs.report import report
 from jaxlayout.costs.result import Argument, Report
 from jaxlayout.display.page import Drawable, Page
-from jaxlayout.errors import LayoutError, integer, recorded_warnings, warn
-from jaxlayout.gradients.api import checked_reduce_dtype
+from jaxlayout.errors import recorded_warnings
 from jaxlayout.gradients.losses import LossForm
 from jaxlayout.hardware import chips
 from jaxlayout.hardware.topology import compile_only_devices
 from jaxlayout.layout.annotations import LogicalRules
-from jaxlayout.layout.sizes import memory_limit
-from jaxlayout.layout.specs import Axes, as_axes
 from jaxlayout.planner.plan import verdict
 from jaxlayout.planner.search import Progress
+from jaxlayout.training.choose import choose
 from jaxlayout.training.code import code
-from jaxlayout.training.hosts import agreed
 from jaxlayout.training.job import Job
+from jaxlayout.training.keywords import pinning_keywords
 from jaxlayout.training.meshes import Meshes
 from jaxlayout.training.models import form_of
 from jaxlayout.training.page import page
-from jaxlayout.training.refusal import nothing_fits
 from jaxlayout.training.search import Forecast, Search, Verifier
 from jaxlayout.training.settings import Pins
-from jaxlayout.training.space import Space
-from jaxlayout.training.step import TrainingStep, axes_argument
+from jaxlayout.training.step import TrainingStep
 
 
 class TrainingPlan(Drawable):
@@ -65,13 +60,7 @@ class TrainingPlan(Drawable):
         self.step = attempt.step if attempt else TrainingStep(chosen.candidate, space)
         self.mesh, self.tx, self.batch_shardings = self.step.mesh, self.step.tx, placed.batch_shardings
         self.shardings, self.arg_shardings = placed.shardings[0], tuple(placed.shardings[1:])
-        self.settings = setting._asdict() | {
-            "mesh": dict(setting.mesh.sizes),
-            "rules": placed.rules[0],
-            "fsdp": axes_argument(setting.fsdp) or False,
-            "over": axes_argument(setting.over) or False,
-            "layered": setting.layered > 1 and setting.layered,
-        }
+        self.settings = pinning_keywords(chosen.candidate, space)
         self.seconds, self.peak_bytes, self.verified = chosen.seconds, round(chosen.peak_bytes), attempt is not None
         self.code, self._shown = code(chosen.candidate, space), page(search, chosen)
         self._chip, self._budget = space.chip, int(search.budget) if search.budget < math.inf else None
@@ -179,22 +168,20 @@ def plan_training(
     >>> params, state = p.init(params)
     >>> params, state, value = p.step(params, state, batch)
     """
-    if layered is not None and not isinstance(layered, bool):
-        layered = integer(layered, "layered", 1)
     pins = Pins(
         mesh=mesh,
-        batch_axes=_axes("batch_axes", batch_axes),
+        batch_axes=batch_axes,
         rules=rules,
         logical_rules=logical_rules,
-        fsdp=_axes("fsdp", fsdp),
-        over=_axes("over", over),
-        microbatches=None if microbatches is None else integer(microbatches, "microbatches", 1),
-        shard_accumulators=_switch("shard_accumulators", shard_accumulators),
-        remat=_switch("remat", remat),
+        fsdp=fsdp,
+        over=over,
+        microbatches=microbatches,
+        shard_accumulators=shard_accumulators,
+        remat=remat,
         layered=layered,
-        offload=_switch("offload", offload),
-        reduce_dtype=checked_reduce_dtype(reduce_dtype),
-    )
+        offload=offload,
+        reduce_dtype=reduce_dtype,
+    ).checked()
     if topology is not None:
         compile_only_devices(topology, slices)  # before any array is made, which would have libtpu look for chips
     form = LossForm(bool(has_aux), bool(has_state), bool(weighted))
@@ -203,44 +190,3 @@ def plan_training(
     verifier: Verifier | None = (lambda _, lowered, chip: verdict(lowered, chip)) if verify else None
     meshes = Meshes(job, pins, devices, topology, slices)
     return TrainingPlan(*choose(job, pins, meshes, memory, chip, verifier, Progress(progress, name="plan_training")))
-
-
-def choose(
-    job: Job,
-    pins: Pins,
-    meshes: Meshes,
-    memory: int | str | None,
-    chip: str | chips.Chip | None,
-    verifier: Verifier | None,
-    progress: Progress,
-) -> tuple[Search, Forecast]:
-    """The search, with ``verifier`` to judge each finalist, and its winner."""
-    figures = chips.figures_for(meshes.devices[0], chip)
-    if figures is chips.CPU:
-        # Its caches decide the memory traffic. So, as in `plan`, only arithmetic is weighed against copying.
-        figures = dataclasses.replace(figures, memory_bandwidth=1e30)
-    (budget,) = agreed([memory_limit(memory) or figures.memory], meshes.devices)
-    with recorded_warnings():
-        search = Search(Space(job, pins, meshes, figures, progress), int(budget), verifier, progress)
-        if (chosen := search.run()) is None:
-            raise nothing_fits(search)
-    setting, placed, _ = chosen.candidate
-    compiling = search.attempts[setting].warnings if verifier else []
-    for message in dict.fromkeys([*search.space.warnings, *placed.warnings, *compiling]):
-        warn(message)
-    return search, chosen
-
-
-def _switch(name: str, value: Any) -> bool | None:
-    if value is not None and not isinstance(value, bool):
-        raise LayoutError(f"{name} must be True, False, or None to have it chosen, not {value!r}.")
-    return value
-
-
-def _axes(name: str, value: Any) -> Axes | None:
-    """True stands for the usual data axis."""
-    if value is None or isinstance(value, bool):
-        return None if value is None else ("data",) * value
-    if not all(isinstance(axis, str) for axis in as_axes(value)):
-        raise LayoutError(f'{name} must name mesh axes, as "data" does, or be False, not {value!r}.')
-    return as_axes(value)

@@ -1,11 +1,13 @@
 """One way to set up the step, and the parts of it that the user has pinned."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxlayout.display.parts import counted
-from jaxlayout.layout.specs import Axes
+from jaxlayout.errors import LayoutError, integer
+from jaxlayout.gradients.api import checked_reduce_dtype
+from jaxlayout.layout.specs import Axes, as_axes
 
 
 class MeshShape(NamedTuple):
@@ -83,14 +85,45 @@ class Pins:
     """The keywords of ``plan_training``. None leaves a setting to be chosen."""
 
     mesh: Any = None
-    batch_axes: Axes | None = None
+    batch_axes: Any = None
     rules: Any = None
     logical_rules: Any = None
-    fsdp: Axes | None = None
-    over: Axes | None = None
-    microbatches: int | None = None
-    shard_accumulators: bool | None = None
-    remat: bool | None = None
-    layered: bool | int | None = None
-    offload: bool | None = None
+    fsdp: Any = None
+    over: Any = None
+    microbatches: Any = None
+    shard_accumulators: Any = None
+    remat: Any = None
+    layered: Any = None
+    offload: Any = None
     reduce_dtype: Any = None
+
+    def checked(self) -> "Pins":
+        """With axes as tuples and counts as integers, or a refusal that names the keyword."""
+        is_count = self.layered is not None and not isinstance(self.layered, bool)
+        return replace(
+            self,
+            batch_axes=_axes("batch_axes", self.batch_axes),
+            fsdp=_axes("fsdp", self.fsdp),
+            over=_axes("over", self.over),
+            microbatches=None if self.microbatches is None else integer(self.microbatches, "microbatches", 1),
+            shard_accumulators=_switch("shard_accumulators", self.shard_accumulators),
+            remat=_switch("remat", self.remat),
+            layered=integer(self.layered, "layered", 1) if is_count else self.layered,
+            offload=_switch("offload", self.offload),
+            reduce_dtype=checked_reduce_dtype(self.reduce_dtype),
+        )
+
+
+def _switch(name: str, value: Any) -> bool | None:
+    if value is not None and not isinstance(value, bool):
+        raise LayoutError(f"{name} must be True, False, or None to have it chosen, not {value!r}.")
+    return value
+
+
+def _axes(name: str, value: Any) -> Axes | None:
+    """True stands for the usual data axis."""
+    if value is None or isinstance(value, bool):
+        return None if value is None else ("data",) * value
+    if not all(isinstance(axis, str) for axis in as_axes(value)):
+        raise LayoutError(f'{name} must name mesh axes, as "data" does, or be False, not {value!r}.')
+    return as_axes(value)

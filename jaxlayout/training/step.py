@@ -10,44 +10,14 @@ from jax.sharding import Mesh
 
 from jaxlayout.errors import LayoutError, warn
 from jaxlayout.gradients.api import value_and_grad
-from jaxlayout.gradients.batch import is_named_data
 from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced
 from jaxlayout.hardware.tracing import is_compile_only, traced_for
 from jaxlayout.interop.modules import is_module
-from jaxlayout.layout.specs import Axes
 from jaxlayout.optim.wrapper import shard_optimizer
 from jaxlayout.planner.planned import placed_copy
-from jaxlayout.training.settings import Setting
+from jaxlayout.training.keywords import gradient_keywords, optimizer_keywords
 from jaxlayout.training.space import Candidate, Space
 from jaxlayout.trees import leaves_of
-
-
-def axes_argument(axes: Axes) -> str | Axes | None:
-    return axes[0] if len(axes) == 1 else axes or None
-
-
-def optimizer_keywords(setting: Setting) -> dict[str, Any]:
-    """Those of ``shard_optimizer`` that differ from its defaults."""
-    return {name: x for name, x in {"over": axes_argument(setting.over), "offload": setting.offload}.items() if x}
-
-
-def gradient_keywords(setting: Setting, space: Space) -> dict[str, Any]:
-    """Those of ``value_and_grad`` that differ from its defaults."""
-    form, shape = space.job.form, setting.mesh
-    is_guessed = all(is_named_data(axis) == (axis in shape.data_axes) for axis, _ in shape.sizes)
-    is_guessed &= all(axis in (*shape.data_axes, "model") for axis, _ in shape.sizes)
-    keywords = {
-        "microbatches": setting.microbatches > 1 and setting.microbatches,
-        "shard_accumulators": setting.shard_accumulators,
-        "remat": setting.remat,
-        "layered": setting.layered > 1 and (setting.layered == setting.microbatches or setting.layered),
-        "reduce_dtype": space.pins.reduce_dtype is not None and space.pins.reduce_dtype.name,
-        "has_aux": form.has_aux,
-        "has_state": form.has_state,
-        "weighted": form.weighted,
-        "batch_axes": not is_guessed and shape.data_axes,
-    }
-    return {name: x for name, x in keywords.items() if x is not False}
 
 
 class TrainingStep:

@@ -1,0 +1,41 @@
+"""One search from start to end: its budget, its winner, and the warnings that go with that."""
+
+import dataclasses
+
+from jaxlayout.errors import recorded_warnings, warn
+from jaxlayout.hardware import chips
+from jaxlayout.layout.sizes import memory_limit
+from jaxlayout.planner.search import Progress
+from jaxlayout.training.hosts import agreed
+from jaxlayout.training.job import Job
+from jaxlayout.training.meshes import Meshes
+from jaxlayout.training.refusal import nothing_fits
+from jaxlayout.training.search import Forecast, Search, Verifier
+from jaxlayout.training.settings import Pins
+from jaxlayout.training.space import Space
+
+
+def choose(
+    job: Job,
+    pins: Pins,
+    meshes: Meshes,
+    memory: int | str | None,
+    chip: str | chips.Chip | None,
+    verifier: Verifier | None,
+    progress: Progress,
+) -> tuple[Search, Forecast]:
+    """The search, with ``verifier`` to judge each finalist, and its winner."""
+    figures = chips.figures_for(meshes.devices[0], chip)
+    if figures is chips.CPU:
+        # Its caches decide the memory traffic. So, as in `plan`, only arithmetic is weighed against copying.
+        figures = dataclasses.replace(figures, memory_bandwidth=1e30)
+    (budget,) = agreed([memory_limit(memory) or figures.memory], meshes.devices)
+    with recorded_warnings():
+        search = Search(Space(job, pins, meshes, figures, progress), int(budget), verifier, progress)
+        if (chosen := search.run()) is None:
+            raise nothing_fits(search)
+    setting, placed, _ = chosen.candidate
+    compiling = search.attempts[setting].warnings if verifier else []
+    for message in dict.fromkeys([*search.space.warnings, *placed.warnings, *compiling]):
+        warn(message)
+    return search, chosen
