@@ -1,4 +1,7 @@
-"""The one price list: the bytes that a collective brings to a device, and the seconds that it takes.
+"""The one price list: the seconds that a kernel takes, and the bytes and seconds of a collective.
+
+Sizes are those of one device, as numbers or NumPy arrays. A kernel takes its launch, plus the longer of its arithmetic
+and its memory traffic.
 
 A collective is described by XLA's name for its kind, the bytes of its result on one device, and the number of devices
 in its group. Where those devices lie is a ``GroupLink``, which ``Links`` finds for a chip and a mesh:
@@ -15,9 +18,11 @@ On a given link, seconds are a latency plus a multiple of the bytes, so a search
 scale them: see ``GroupLink.seconds_per_byte`` and ``GroupLink.start_seconds``.
 """
 
-from jaxlayout.hardware.links import GroupLink, Links
+from typing import Any
 
-__all__ = ["KINDS", "LATENCY_BYTES", "GroupLink", "Links", "bytes_received", "cost_in_bytes", "seconds"]
+from jaxlayout.hardware.chips import Chip
+from jaxlayout.hardware.links import GroupLink
+from jaxlayout.hardware.links import Links as Links
 
 KINDS = frozenset(
     {
@@ -33,6 +38,36 @@ KINDS = frozenset(
 
 LATENCY_BYTES = 16384
 """What starting one collective costs where the links are unknown, as the bytes that a link carries meanwhile."""
+
+
+def matmul_seconds(chip: Chip, unit: str, m: Any, n: Any, k: Any, batch: Any = 1) -> Any:
+    """The arithmetic of ``batch`` products of [m, k] with [k, n]. ``unit`` is as for ``Chip.flops_for``."""
+    return 2.0 * batch * m * n * k / chip.flops_for(unit)
+
+
+def attention_seconds(chip: Chip, flops: Any) -> Any:
+    """The arithmetic of a fused attention, or of another hand-written kernel, whose matmuls do ``flops``."""
+    return flops / chip.flops
+
+
+def vector_seconds(chip: Chip, flops: Any) -> Any:
+    """Elementwise operations and reductions."""
+    return flops / chip.flops_for("vector")
+
+
+def memory_seconds(chip: Chip, nbytes: Any) -> Any:
+    """Reading and writing the device's main memory."""
+    return nbytes / chip.memory_bandwidth
+
+
+def host_seconds(chip: Chip, nbytes: Any) -> Any:
+    """A transfer to the host's memory, or from it."""
+    return nbytes / chip.host_bandwidth
+
+
+def launch_seconds(chip: Chip, kernels: Any = 0, trips: Any = 0) -> Any:
+    """Starting kernels, and going round loops."""
+    return (kernels + trips) * chip.kernel_latency
 
 
 def bytes_received(kind: str, result_bytes: float, group_size: int) -> float:
