@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import reprlib
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ class LayoutError(ValueError):
 
 
 class LayoutWarning(UserWarning):
-    """The result is right, but holds or moves more bytes than the caller probably expects."""
+    """The call goes ahead, but its result or its cost is probably not the one that the caller expects."""
 
 
 def warn(message: str) -> None:
@@ -47,7 +48,7 @@ def recorded_warnings() -> Iterator[list[str]]:
 def integer(value: Any, what: str, minimum: int | None = None) -> int:
     """``value`` as an ``int``, or a refusal that calls it ``what``."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise LayoutError(f"{what} must be an integer, not {value!r}.")
+        raise LayoutError(f"{what} must be an integer, not {brief(value)}.")
     if minimum is not None and value < minimum:
         raise LayoutError(f"{what} must be at least {minimum}, not {value}.")
     return operator.index(value)
@@ -57,3 +58,11 @@ def listing(names: Sequence[str], most: int = 5) -> str:
     """Names for a message, cut short when there are many."""
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def brief(value: Any) -> str:
+    """A user's value for a message: its ``repr``, cut short. It may be a whole batch or model."""
+    shortened = reprlib.Repr()
+    shortened.maxlevel, shortened.maxstring, shortened.maxother = 2, 80, 80
+    text = shortened.repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."

@@ -1,5 +1,6 @@
 """Gradients accumulated over micro-batches, with one reduction per step."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxlayout.errors import LayoutError, integer
+from jaxlayout.errors import LayoutError, brief, integer
 from jaxlayout.gradients.batch import batch_layout
-from jaxlayout.gradients.losses import Arguments, LossForm
+from jaxlayout.gradients.losses import Arguments, LossForm, on_objects
 from jaxlayout.gradients.step import GradientStep
-from jaxlayout.interop import modules
 from jaxlayout.layout.memory_kinds import host_kind, to_kind
 from jaxlayout.layout.mesh import named_axes
 from jaxlayout.optim.staging import staged
 from jaxlayout.optim.wrapper import wrapper_of
-from jaxlayout.trees import floats_as_arrays, leaves_of, like
+from jaxlayout.trees import leaves_of, like
 
 
 def value_and_grad(
@@ -43,6 +43,7 @@ def value_and_grad(
 
     Args:
         loss: Any function of ``(params, batch, *args)``. A typed PRNG key in ``args`` is split among micro-batches.
+            An nnx object, as ``params`` or in ``args``, is updated in place.
         tx: A result of ``shard_optimizer``.
         microbatches: How many runs to cut each device's rows into.
         shard_accumulators: Keep only this device's shard of the running sum. That takes less memory, and one
@@ -60,7 +61,7 @@ def value_and_grad(
             gathered, and a sharded accumulator's gradient reduced, once for all of them.
     """
     if not callable(loss):
-        raise LayoutError(f"loss must be a function of (params, batch), not {loss!r}. Pass it uncalled.")
+        raise LayoutError(f"loss must be a function of (params, batch), not {brief(loss)}. Pass it uncalled.")
     wrapper = wrapper_of(tx)
     if wrapper is None:
         raise LayoutError(
@@ -80,20 +81,20 @@ def value_and_grad(
         if has_state and not args:
             raise LayoutError("With has_state=True the state comes after the batch: f(params, batch, state, *args).")
         state, args = (args[0], args[1:]) if has_state else (None, args)
-        if modules.is_module(params):
-            trained, mutable, rest = modules.take_apart(params, layouts.table)
-        else:
-            trained, mutable, rest = floats_as_arrays(params), None, None
-        given = Arguments(trained, (mutable, state), rest, batch, args, kwargs)
         layout = batch_layout(batch, layouts, count, row_axes, batch_spec)
-        value, aux, (mutable, state), grads = run(loss, given, layout)
+        given = Arguments(params, (None, state), None, batch, args, kwargs)
+        value, aux, state, grads = on_objects(lambda pure: run(_code_of(loss), pure, layout), given, layouts.table)
         if has_host_weights:  # the CPU programs of jax 0.7 return every array in device memory
             grads = like(grads, [to_kind(x.value, host_kind(layouts.table[x.path])) for x in leaves_of(grads)])
-        if rest is not None:
-            modules.update_module(params, mutable)
         return form.result(value, aux, state), grads
 
     return f
+
+
+def _code_of(loss: Any) -> Callable[..., Any]:
+    """A callable object as its method, so that only the attributes which it uses decide whether to compile again."""
+    is_plain_object = inspect.ismethod(loss.__call__) and jax.tree_util.all_leaves([loss])
+    return loss.__call__ if is_plain_object else loss
 
 
 def _remat(given: Any) -> bool:

@@ -8,6 +8,7 @@ caller asks for them to be traced, so that one compiled program serves every lea
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +30,13 @@ Numbers = tuple[type, ...]
 """The types of Python number that are traced."""
 FLOATS: Numbers = (float,)
 ALL_NUMBERS: Numbers = (bool, int, float, complex)
+
+_CONCRETISATION_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+_MOST_PROGRAMS = 64
 
 
 @jax.tree_util.register_static
@@ -99,34 +107,54 @@ def with_numbers_traced(attempt: Callable[[Numbers], _T], tree: Any, numbers: Nu
     """``attempt(numbers)``, or with fewer kinds of number traced if the function needs their values, as ``if`` does."""
     present = {type(leaf) for leaf in jax.tree.leaves(tree)}
     for kinds in dict.fromkeys((numbers, FLOATS)):
-        if present.isdisjoint(kinds):
-            return attempt(kinds)
         try:
             return attempt(kinds)
-        except LayoutError:
-            raise
-        except Exception:  # an error that has another cause is raised again by the last attempt
-            continue
+        except (TypeError, ValueError, IndexError) as error:
+            if present.isdisjoint(kinds) or not _needs_a_value(error):
+                raise
     return attempt(())
+
+
+def _needs_a_value(error: Exception) -> bool:
+    """Whether a tracer stood where a number must. For a shape, a slice or a static argument, only the message tells."""
+    is_about_a_tracer = re.search(r"Tracer|Traced<|static start/stop/step", str(error))
+    return isinstance(error, _CONCRETISATION_ERRORS) or bool(is_about_a_tracer)
 
 
 def jit_over_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
     """``jax.jit(fn)`` for any arguments and results. It compiles again whenever a static leaf's contents change."""
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(static: Static, arrays: list[Any]) -> tuple[list[Any], Static]:
-        args, kwargs = static.rebuild(arrays)
-        return flatten(fn(*args, **kwargs))
+    programs: dict[Static, _Program] = {}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         def attempt(numbers: Numbers) -> Any:
             arrays, static = flatten((args, kwargs), numbers)
-            outputs, rest = compiled(static, arrays)
+            program = programs.pop(static, None) or _Program(fn)
+            program.static, program.was_traced = static, False
+            outputs, rest = program.jitted(arrays)
+            # What fn itself changes while it is traced, such as a count of its calls, is no reason to trace it again.
+            programs[Static(static.structure, static.others) if program.was_traced else static] = program
+            if len(programs) > _MOST_PROGRAMS:
+                del programs[next(iter(programs))]
             return rest.rebuild(outputs)
 
         return with_numbers_traced(attempt, (args, kwargs))
 
     return call
+
+
+class _Program:
+    """A function, jitted for one set of static arguments."""
+
+    static: Static
+    was_traced: bool
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        def compiled(arrays: list[Any]) -> tuple[list[Any], Static]:
+            self.was_traced = True
+            args, kwargs = self.static.rebuild(arrays)
+            return flatten(fn(*args, **kwargs))
+
+        self.jitted = jax.jit(compiled)
 
 
 @dataclass(frozen=True)

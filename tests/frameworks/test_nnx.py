@@ -128,3 +128,69 @@ def test_parameters_without_shardings_stay_frozen():
     tx = jl.shard_optimizer(optax.sgd(1.0), jl.param_shardings(nnx.state(model, wrt), mesh_of(data=1), P()))
     _, grads = jl.value_and_grad(loss, tx)(model, X)
     assert_close(grads, nnx.grad(loss, argnums=nnx.DiffState(0, wrt))(Net(), X))
+
+
+def data_parallel(params):
+    return jl.shard_optimizer(optax.sgd(1.0), jl.param_shardings(params, mesh_of(data=1), P()))
+
+
+@pytest.mark.parametrize("is_module", [True, False])
+def test_objects_among_the_arguments_are_updated(is_module):
+    """The stream is the model's own too, so both must draw from the one."""
+
+    def make():
+        rngs = nnx.Rngs(0)
+        model = nnx.Linear(4, 4, rngs=rngs)
+        model.rngs = rngs
+        others = {"norm": nnx.BatchNorm(4, rngs=rngs), "calls": nnx.Variable(jnp.zeros(()))}
+        return model if is_module else model.kernel[...], rngs, others, nnx.metrics.Average()
+
+    def loss(model, x, rngs, others, *, mean):
+        y = model(x) + jax.random.normal(model.rngs(), x.shape) if is_module else x @ model
+        others["calls"][...] += 1
+        mean.update(values=y.mean())
+        return jnp.sin(others["norm"](y) + jax.random.normal(rngs(), x.shape)).mean()
+
+    (*ours, our_mean), (*theirs, their_mean) = make(), make()
+    grad_fn = jl.value_and_grad(loss, data_parallel(nnx.state(ours[0]) if is_module else ours[0]), microbatches=2)
+    for _ in range(2):
+        value, _ = grad_fn(ours[0], X, *ours[1:], mean=our_mean)
+        assert_close(value, np.mean([loss(theirs[0], x, *theirs[1:], mean=their_mean) for x in np.split(X, 2)]))
+    assert_close(numbers(nnx.state((ours, our_mean))), numbers(nnx.state((theirs, their_mean))))
+
+
+def test_a_reference_model_is_frozen():
+    """It may be closed over, run under nnx's own transformations, or be the model itself."""
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+    def loss(model, x, reference):
+        return (model(x) * nnx.jit(lambda m, x: m(x))(reference, x)).mean()
+
+    grad_fn = jl.value_and_grad(loss, data_parallel(nnx.state(model)))
+    want, norm = nnx.grad(loss)(model, X, nnx.clone(model)), nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    assert_close(grad_fn(model, X, model)[1], want)
+    unread = jl.value_and_grad(lambda m, x, norm: m(x).mean(), data_parallel(nnx.state(model)))
+    assert_close(jax.jit(lambda model: unread(model, X, norm)[0])(model), model(X).mean())
+
+
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
+def test_what_cannot_be_carried_is_named():
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    tx = data_parallel(nnx.state(model))
+
+    def sows(model, x, pop):
+        model.sow(nnx.Intermediate, "size", x.mean())
+        return model(x).mean() + sum(jax.tree.leaves(nnx.pop(model, nnx.Intermediate) if pop else ()))
+
+    def averages(model, x, teacher):
+        teacher.bias[...] += model.bias[...]
+        return model(x).mean()
+
+    assert_close(jl.value_and_grad(sows, tx, microbatches=2)(model, X, True)[0], model(X).mean() + X.mean())
+    with pytest.raises(jl.LayoutError, match=r"adds params/size.*nnx\.pop"):
+        jl.value_and_grad(sows, tx)(model, X, False)
+    with pytest.raises(jl.LayoutError, match="args/0/bias"):
+        jl.value_and_grad(averages, tx)(model, X, nnx.clone(model))
+    several = {"norm": nnx.BatchNorm(4, rngs=nnx.Rngs(0))}
+    with pytest.warns(jl.LayoutWarning, match="params/norm/mean"):
+        jl.value_and_grad(lambda p, x: p["norm"](x).mean(), data_parallel(several))(several, X)

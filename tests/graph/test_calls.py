@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 from helpers import assert_close
 
-from jaxlayout.graph.calls import flatten, jit_over_arrays, trace_call
+from jaxlayout.graph.calls import ALL_NUMBERS, flatten, jit_over_arrays, trace_call, with_numbers_traced
 from jaxlayout.graph.walk import replay
 
 X = np.arange(8, dtype="float32").reshape(2, 4)
@@ -41,6 +41,8 @@ HOLDERS = {
     "locked": (lambda c: SimpleNamespace(c=c, lock=threading.Lock()), lambda x, n: x * n.c.scale),
     "static field": (Holder, lambda x, h: x * h.config.scale),
     "closure": (lambda c: lambda x: x * c.scale, lambda x, f: f(x)),
+    "method": (lambda c: MethodType(Plain.times, c), lambda x, f: f(x)),
+    "method that hands self on": (lambda c: MethodType(lambda o, x: Plain.times(o, x), c), lambda x, f: f(x)),
     "partial": (lambda c: functools.partial(Plain.times, c), lambda x, f: f(x)),
 }
 
@@ -89,3 +91,56 @@ def test_inputs_are_named_and_static_leaves_left_out():
     call = trace_call(fn, ({"w": X, "act": jnp.tanh}, np.array(["a"]), jax.random.key(0), np.float32), {"scale": X})
     assert [leaf.path for leaf in call.leaves] == [("params", "w"), ("rest/1",), ("scale",)]
     assert_close(replay(call.graph, call.arrays), [X * X])
+
+
+def test_only_an_error_about_a_tracer_is_retried():
+    traces = []
+
+    @jit_over_arrays
+    def broken(x, rate):
+        traces.append(rate)
+        return x @ x
+
+    with pytest.raises(TypeError, match="dot_general"):
+        broken(X, 0.5)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x[:n],
+        lambda x, n: x.reshape(n, -1),
+        lambda x, n: jnp.zeros(n),
+        lambda x, n: x * len(range(n)),
+        lambda x, n: x * np.sqrt(n),
+        lambda x, n: x * {2: 3.0}[n],
+        lambda x, n: x.sum(n - 1),
+        lambda x, n: jax.jit(lambda x, n: x * n, static_argnums=1)(x, n),
+    ],
+)
+def test_each_way_to_need_a_number(fn):
+    call = with_numbers_traced(lambda numbers: trace_call(fn, (X, 2), {}, numbers), (X, 2), ALL_NUMBERS)
+    assert_close(replay(call.graph, call.arrays), [fn(X, 2)])
+
+
+def test_a_method_is_traced_again_only_for_what_it_reads():
+    class Trainer:
+        def __init__(self):
+            self.lock, self.history, self.traces, self._scale = threading.Lock(), [], 0, 1.0
+
+        def __reduce__(self):
+            raise AssertionError("pickled")
+
+        scale = property(lambda self: self._scale)
+
+        def times(self, x):
+            self.traces += 1
+            return x * self.scale
+
+    trainer, jitted = Trainer(), jit_over_arrays(lambda f, x: f(x))
+    for _ in range(3):
+        trainer.history.append(jitted(trainer.times, X))
+    assert trainer.traces == 1
+    trainer._scale = 2.0
+    assert_close(jitted(trainer.times, X), 2 * X)
