@@ -1,14 +1,17 @@
 """What the parameters of primitives mean, so that the folders above need not read ``Op.params``."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxlayout import compat
+from jaxlayout.graph.factors import Shapes
 from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
+from jaxlayout.graph.rules import entry
 from jaxlayout.layout.specs import AnyMesh, explicit_axes
 
 
@@ -54,6 +57,11 @@ def shard_map_mesh(op: Op) -> AnyMesh:
     return op.params["mesh"]
 
 
+def manual_devices(op: Op) -> int:
+    """On how many different blocks a ``shard_map`` runs its body."""
+    return math.prod(op.params["mesh"].shape[axis] for axis in compat.manual_axes(op.params))
+
+
 def out_sharding(op: Op) -> PartitionSpec | None:
     """The layout that an op was given for its result on Explicit axes, as ``jnp.dot(..., out_sharding=)`` is."""
     sharding = op.params.get("out_sharding")
@@ -86,10 +94,21 @@ def group_counts(op: Op, pieces: int, taken: int = 1) -> dict[str, int]:
     return {key: count * taken // pieces for key, count in counts.items() if count > 1}
 
 
-def resized_params(op: Op, resize: Callable[[Value, Sequence[int]], tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """The parameters that have a size for each dimension of a value, each as ``resize(value, sizes)``."""
-    sized_like = {"shape": op.outputs, "new_sizes": op.outputs, "limit_indices": op.inputs, "slice_sizes": op.inputs}
-    return {key: resize(values[0], op.params[key]) for key, values in sized_like.items() if key in op.params}
+def resized(op: Op, operands: Sequence[Any], result_shapes: Shapes) -> list[Any]:
+    """Apply an op without bodies to operands in which some factors of its rule are shorter.
+
+    It runs under the present mesh, without the layout that its result's type had. A constraint is kept as it is.
+    """
+    if op.name == "redistribute":  # whose route is planned for the whole array
+        return [jax.lax.reshape(operands[0], result_shapes[0])]
+    if op.name in ("sharding_constraint", "reshard", "mesh_cast"):
+        return op.apply(*operands)
+    return op.apply_untyped(*operands, **resized_params(op, [np.shape(x) for x in operands], result_shapes))
+
+
+def resized_params(op: Op, operand_shapes: Shapes, result_shapes: Shapes) -> dict[str, Any]:
+    """The parameters that ``resized`` changes."""
+    return entry(op).resize(op, operand_shapes, result_shapes)
 
 
 def joined_axis(op: Op) -> int:
@@ -125,21 +144,6 @@ def indexed_dims(op: Op) -> tuple[int, ...]:
     """For each column of a gather's or scatter's indices, the operand's dimension that it points into."""
     numbers = op.params["dimension_numbers"]
     return numbers.start_index_map if op.name == "gather" else numbers.scatter_dims_to_operand_dims
-
-
-def flops(op: Op) -> float:
-    """The arithmetic of a matmul or convolution. Any other op counts one for each element that it touches."""
-    if op.name == "dot_general":
-        (contracted, _), _ = op.params["dimension_numbers"]
-        depth = math.prod(op.inputs[0].shape[d] for d in contracted)
-    elif op.name == "conv_general_dilated":
-        kernel = op.inputs[1].shape
-        depth = math.prod(kernel) // max(1, kernel[op.params["dimension_numbers"].rhs_spec[0]])
-        depth = max(1, depth // math.prod(op.params["lhs_dilation"]))
-    else:
-        values = op.outputs if op.name in ("gather", "dynamic_slice", "slice") else op.inputs + op.outputs
-        return max((math.prod(value.shape) for value in values), default=0)
-    return 2 * depth * math.prod(op.outputs[0].shape)
 
 
 def own_params(op: Op) -> tuple[tuple[str, Any], ...]:

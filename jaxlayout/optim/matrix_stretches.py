@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxlayout.graph.analysis.dims import Tags, follow_dims
 from jaxlayout.graph.jaxpr import Graph, Op, Value
-from jaxlayout.graph.primitives import own_params, resized_params
+from jaxlayout.graph.primitives import own_params, resized
 from jaxlayout.graph.rules import is_elementwise, rule
 from jaxlayout.graph.subgraphs import readers_of, subgraph
 from jaxlayout.graph.walk import replay, walk
@@ -121,7 +121,7 @@ class Stretch:
 
         if op.bodies:
             return run_body(op.bodies[0], args) if op.is_custom else op.rebuild(args, run_body)
-        return op.apply_untyped(*args, **resized_params(op, self.one_shape))
+        return resized(op, args, list(map(self.one_shape, op.outputs)))
 
     def kind(self) -> Any:
         """Equal for two stretches only if they do the same to one matrix."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jax.sharding import PartitionSpec
 
 from jaxlayout.graph import primitives
+from jaxlayout.graph.analysis import arithmetic
 from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.refs import is_ref
@@ -181,7 +182,7 @@ class Tasks:
                 own = [size if f in read.factors else 1 for f, size in enumerate(sizes)]
                 self.order.append(self.make(op.name, [read], [write], own, **options))
         else:
-            flops = 0 if options["view"] else trips * primitives.flops(op)
+            flops = 0 if options["view"] else trips * arithmetic.flops(op)
             self.order.append(
                 self.make(op.name, reads, writes, sizes, reduced=found.reduction_factors, flops=flops, **options)
             )

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlayout.graph import primitives
+from jaxlayout.graph.analysis import arithmetic
 from jaxlayout.graph.analysis.constraints import likely_layouts, split_factors
 from jaxlayout.graph.analysis.live import live_values, phases
 from jaxlayout.graph.jaxpr import Graph, Op, Value, stacked_outputs
@@ -260,7 +260,7 @@ class Workload:
             if not self._fuses:
                 self._materialise(value, trips)
         kernel = self._run(op.inputs, op.outputs, trips, is_product=True)
-        kernel.flops = primitives.flops(op) / self._split(op, trips)
+        kernel.flops = arithmetic.flops(op) / self._split(op, trips)
         kernel.grows = not self._with_rows.isdisjoint(op.inputs)
         kernel.in_float32 = any(value.dtype == jnp.float32 for value in op.inputs)
         if kernel.grows and (result := op.outputs[0]) not in self._with_rows:
@@ -271,7 +271,7 @@ class Workload:
         found, values = rule(op), op.inputs + op.outputs
         if any(value.dtype is not None and jnp.issubdtype(value.dtype, jnp.inexact) for value in op.outputs):
             grows = not self._with_rows.isdisjoint(values)
-            self._elementwise[grows] += primitives.flops(op) / max(map(self._pieces, values))
+            self._elementwise[grows] += arithmetic.flops(op) / max(map(self._pieces, values))
         if op.name == "gather" or op.name.startswith("scatter"):
             self._indexing(op, trips)
         elif found.reduction_factors or found.need_replication_factors or not found.known:

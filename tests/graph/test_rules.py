@@ -4,6 +4,8 @@ import functools
 import math
 
 import jax
+import jax.extend.core.primitives
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,7 +18,9 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import networks
 from benchmarks.models import gpt2_model, llama_model
 from jaxlayout.graph import rules
+from jaxlayout.graph.analysis.arithmetic import graph_flops
 from jaxlayout.graph.jaxpr import trace
+from jaxlayout.graph.primitives import resized
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import replay, walk
 
@@ -55,6 +59,24 @@ def decompositions(x):
         lax.linalg.qr(x),
         lax.linalg.svd(x, full_matrices=False),
     )
+
+
+def other_decompositions(x):
+    linalg = lax.linalg
+    return (
+        linalg.eig(x, compute_left_eigenvectors=False),
+        linalg.schur(x),
+        linalg.householder_product(x, x[:, 0]),
+        linalg.hessenberg(x),
+        linalg.tridiagonal(x),
+        linalg.tridiagonal_solve(x[:, 0].at[:, 0].set(0), x[:, 1] + 5, x[:, 2].at[:, 2].set(0), x),
+        linalg.lu_pivots_to_permutation(linalg.lu(x)[1], 3),
+        linalg.symmetric_product(x, x, symmetrize_output=True),
+    )
+
+
+def ragged(x, w):
+    return lax.ragged_dot(x, w, jnp.array([1, 0, 3]))
 
 
 CASES = {
@@ -102,44 +124,44 @@ CASES = {
     "decompositions": (decompositions, (2, 2, 4)),
     "pivots": (lambda x: (lax.linalg.lu(x), lax.linalg.qr(x, pivoting=True)), (2, 4, 4)),
     "random": (random, (2, 2)),
+    "gamma": (lambda x: jax.vmap(jax.random.gamma)(keys(x)[:, 0], 1 + x * x), (2, 2)),
+    "tile": (lambda x: jnp.tile(x, (3, 1, 2)), (1, 3, 2)),
+    "strided windows": (
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 1, 1), (1, 3, 1), [(0, 0)] * 3, (1, 4, 2)),
+        (3, 3, 2),
+    ),
+    "vmapped collectives": (
+        jax.vmap(lambda x: (lax.pmean(x, "i"), lax.pmax(x, "i"), lax.pmin(x, "i"), lax.psum((x, -x), "i")), 1, 0, "i"),
+        (2, 3),
+    ),
+    "complex": (lambda x, y: lax.complex(x, y).imag, (3,), (3,)),
+    "ragged": (lambda x, w: jax.vjp(ragged, x, w)[1](ragged(x, w)), (4, 2), (3, 2, 3)),
+    "solve from the right": (lambda x, y: lax.linalg.triangular_solve(x + 5, y), (2, 2), (3, 2)),
+    "other decompositions": (other_decompositions, (2, 3, 3)),
 }
 
 
-def piece_params(op, found, factor):
-    """The parameters that spell out a shape, for half of ``factor``."""
-
-    def halved(sizes, factors):
-        return tuple(n // 2 if f == factor else n for n, f in zip(sizes, factors, strict=True))
-
-    params = {
-        key: halved(op.params[key], found.outputs[0]) for key in ("new_sizes", "limit_indices") if key in op.params
-    }
-    if op.name in ("broadcast_in_dim", "iota"):
-        params["shape"] = halved(op.params["shape"], found.outputs[0])
-    if "slice_sizes" in op.params:
-        pairs = zip(op.params["slice_sizes"], found.inputs[0], strict=True)
-        params["slice_sizes"] = tuple(n // 2 if f == factor and n > 1 else n for n, f in pairs)
-    if op.name == "conv_general_dilated" and factor in found.inputs[0] and factor in found.inputs[1]:
-        grouped = factor not in found.reduction_factors
-        params |= {key: max(1, op.params[key] // (1 + grouped)) for key in ("feature_group_count", "batch_group_count")}
-    return params
+def runs_of(x, row, found, factor, runs):
+    """Some of the runs that a factor cuts its dimensions into."""
+    for d in [d for d, own in enumerate(row) if own == factor]:
+        length = x.shape[d] // found.sizes[factor]
+        x = x[(slice(None),) * d + ((runs[:, None] * length + np.arange(length)).ravel(),)]
+    return x
 
 
-def in_pieces(op, xs, found, factor):
-    results = []
-    for half in (0, 1):
-        pairs = zip(xs, found.inputs, strict=True)
-        piece = [jnp.split(x, 2, row.index(factor))[half] if factor in row else x for x, row in pairs]
-        if half and op.name.startswith("scatter") and factor in found.reduction_factors:
+def in_pieces(op, xs, whole, factor):
+    """What the op gives on the odd and on the even runs of a factor, and what the rule says that it should."""
+    found, got, want = rule(op), [], []
+    for first in (0, 1):
+        runs = np.arange(first, found.sizes[factor], 2)
+        piece = [runs_of(x, row, found, factor, runs) for x, row in zip(xs, found.inputs, strict=True)]
+        if first and op.name.startswith("scatter") and factor in found.reduction_factors:
             piece[0] = jnp.zeros_like(piece[0])  # what is added to counts once
-        results.append(op.apply(*piece, **piece_params(op, found, factor)))
-
-    def merged(row, first, second):
-        if factor in found.reduction_factors:
-            return COMBINE[found.combine](first, second)
-        return jnp.concatenate([first, second], row.index(factor)) if factor in row else second
-
-    return list(map(merged, found.outputs, *results))
+        want.append([runs_of(x, row, found, factor, runs) for x, row in zip(whole, found.outputs, strict=True)])
+        got.append(resized(op, piece, [x.shape for x in want[-1]]))
+    if factor in found.reduction_factors:
+        return list(map(COMBINE[found.combine], *got)), whole
+    return got[0] + got[1], want[0] + want[1]
 
 
 def superposed(op, xs, group):
@@ -154,6 +176,7 @@ def plain(x):
 
 
 SLOW = ("random", "decompositions", "pivots", "solve", "fft", "windows", "window derivatives", "cumulative", "top")
+SLOW += ("gamma", "other decompositions", "solve from the right")
 
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW)) for case in CASES])
@@ -172,8 +195,8 @@ def test_pieces_make_the_whole_and_linear_groups_superpose(case):
                 found, name = rule(op), f"{len(pairs)}: {op.name}"
                 assert found.known, name
                 for factor, size in enumerate(found.sizes):
-                    if size % 2 == 0 and factor not in found.need_replication_factors | found.indexed:
-                        pairs[f"{name}, factor {factor} of {found}"] = in_pieces(op, xs, found, factor), whole
+                    if size > 1 and factor not in found.need_replication_factors | found.indexed:
+                        pairs[f"{name}, factor {factor} of {found}"] = in_pieces(op, xs, whole, factor)
                 for group in found.linear:
                     pairs[f"{name}, linear in {group}"] = superposed(op, xs, group)
             return whole
@@ -220,7 +243,8 @@ def test_elementwise_names_keep_shapes():
     """JAX's own batching rule for each must map over any dimension without moving it."""
     x = jnp.ones((2, 3))
     checked = 0
-    for name in set(rules._ELEMENTWISE.split()) - {"polynomial"}:  # whose second argument is a list
+    names = {name for name, known in rules._TABLE.items() if known.dims is rules._elementwise}
+    for name in names - {"polynomial", "empty"}:  # whose second argument is a list
         for count in (1, 2):
             try:
                 graph, _ = trace(jax.vmap(getattr(lax, name), 1, 1), *[x] * count)
@@ -279,3 +303,47 @@ def test_every_primitive_of_the_benchmark_steps_has_a_consistent_rule(network, t
 def test_a_product_that_casts_to_a_narrow_range_is_not_linear(precision, is_narrow):
     graph, _ = trace(lambda x: jax.lax.dot(x, x, precision=precision), jnp.ones((2, 2)))
     assert rule(graph.ops[0]).linear == (() if is_narrow else ((0,), (1,)))
+
+
+NO_RULE = {
+    "its bodies are read": """
+        call closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan while
+    """,
+    "a pass replaces it by the body that solves": "custom_linear_solve",
+    "JAX removes it before a gradient's jaxpr is complete": "custom_lin eval_jaxpr",
+    "it mixes devices, and exists only inside shard_map or pmap": """
+        all_gather all_to_all axis_index ppermute ragged_all_to_all xla_pmap
+    """,
+    "it has an effect, so it must run once and whole": "after_all create_token dce_sink get swap",
+    "XLA does not say how its draws depend on the shape": "rng_bit_generator rng_uniform",
+}
+
+
+def test_every_public_primitive_has_a_rule_or_a_reason():
+    modules = jax.extend.core.primitives, jax.extend.random, jax.random, lax, lax.linalg
+    members = [member for module in modules for member in vars(module).values()]
+    names = {member.name for member in members if isinstance(member, jax.extend.core.Primitive)}
+    excused = set(" ".join(NO_RULE.values()).split())
+    assert len(names) > 150
+    assert names - set(rules._TABLE) - excused == set()
+    assert excused.isdisjoint(rules._TABLE)
+
+
+def test_a_gamma_draw_from_one_key_cannot_be_cut():
+    graph, _ = trace(lambda key: jax.random.gamma(key, jnp.ones(4)), jax.random.key(0))
+    for found in [rule(op) for op, _ in walk(graph) if op.name == "random_gamma"]:
+        assert found.need_replication_factors == {0}
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "count"),
+    [
+        (jnp.matmul, [(5, 2, 3), (5, 3, 4)], 2 * 5 * 2 * 3 * 4),
+        (conv, [(2, 6, 4), (3, 4, 2)], 2 * (2 * 3 * 2) * 3 * 4),
+        (ragged, [(4, 2), (3, 2, 5)], 2 * 4 * 2 * 5),
+        (jax.grad(lambda x, w: ragged(x, w).sum(), (0, 1)), [(4, 2), (3, 2, 5)], 3 * 2 * 4 * 2 * 5),
+        (lambda x, w: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w), [(2, 3), (7, 3, 3)], 7 * 2 * 2 * 3 * 3),
+    ],
+)
+def test_arithmetic(fn, shapes, count):
+    assert graph_flops(trace(fn, *map(np.zeros, shapes))[0], heavy_only=True) == count
