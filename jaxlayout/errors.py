@@ -1,6 +1,7 @@
 """How jaxlayout refuses and warns."""
 
 import contextlib
+import contextvars
 import inspect
 import operator
 import reprlib
@@ -9,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxlayout.source import is_library
+
+_RECORD: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("record", default=None)
 
 
 class LayoutError(ValueError):
@@ -21,6 +24,9 @@ class LayoutWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however many library frames lie between."""
+    if (record := _RECORD.get()) is not None:
+        record.append(message)
+        return
     frame, level = inspect.currentframe(), 1
     while frame is not None and is_library(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
@@ -29,20 +35,13 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """Collect jaxlayout's own warnings in place of giving them, as while trying a candidate. Others pass."""
+    """Collect this thread's calls of ``warn`` in place of giving them, as while trying a candidate."""
     messages: list[str] = []
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", LayoutWarning)
-        show = warnings.showwarning
-
-        def record(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
-            if issubclass(category, LayoutWarning):
-                messages.append(str(message))
-            else:
-                show(message, category, *rest, **options)
-
-        warnings.showwarning = record
+    token = _RECORD.set(messages)
+    try:
         yield messages
+    finally:
+        _RECORD.reset(token)
 
 
 def integer(value: Any, what: str, minimum: int | None = None) -> int:

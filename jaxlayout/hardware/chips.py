@@ -183,6 +183,15 @@ def of_device(device: Any) -> Chip | None:
     return dataclasses.replace(chip, memory=limit) if chip and limit else chip
 
 
+def within_limit(chip: Chip, device: Any) -> Chip:
+    """A named chip with a real GPU's limit. Another chip than the GPU's own, or the user's, keeps a smaller memory."""
+    limit = gpu_limit(device)
+    if not limit:
+        return chip
+    stands_for_it = chip in CHIPS.values() and of_kind(device.device_kind) in (chip, None)
+    return dataclasses.replace(chip, memory=limit if stands_for_it else min(chip.memory or limit, limit))
+
+
 def gpu_limit(device: Any) -> int | None:
     """The bytes that JAX may use on a GPU of this process; None for any other device."""
     if device.platform != "gpu" or device not in jax.local_devices():
@@ -192,7 +201,7 @@ def gpu_limit(device: Any) -> int | None:
 
 def figures_for(device: Any, chip: "str | Chip | None" = None) -> Chip:
     """The figures to price with: those of a ``chip`` argument, or else the device's own."""
-    found = of_device(device) if chip is None else named(chip)
+    found = of_device(device) if chip is None else within_limit(named(chip), device)
     if found is None:
         raise LayoutError(
             f"There are no figures for {device.device_kind!r}. Pass memory=, and as chip= the nearest of "

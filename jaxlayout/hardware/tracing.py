@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ import jax
 from jax.extend import backend as jax_backend
 
 _TARGET: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("target", default=())
+_real_devices = jax.devices
 
 
 def _first_host(devices: Sequence[Any]) -> list[Any]:
@@ -34,7 +36,7 @@ _ANSWERS: dict[str, tuple[Callable[..., Any], Callable[[Sequence[Any]], Any]]] =
 
 
 def is_compile_only(device: Any) -> bool:
-    return device.platform != "cpu" and device not in jax.devices()
+    return device.platform != "cpu" and device not in _real_devices()
 
 
 @contextlib.contextmanager
@@ -46,20 +48,41 @@ def traced_for(devices: Sequence[Any]) -> Iterator[None]:
     if not devices or not is_compile_only(devices[0]):
         yield
         return
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(_trace_key()((devices[0].device_kind, len(devices))))
-        undo.callback(_TARGET.reset, _TARGET.set(sorted(devices, key=lambda device: device.id)))
-        for names in _namespaces():
-            for name, (original, answer) in _ANSWERS.items():
-                if names.get(name) is original:
-                    names[name] = _answering(original, answer)
-                    undo.callback(names.__setitem__, name, original)
-        yield
+    token = _TARGET.set(sorted(devices, key=lambda device: device.id))
+    try:
+        with _REPLACEMENTS.in_place() as trace_key, trace_key((devices[0].device_kind, len(devices))):
+            yield
+    finally:
+        _TARGET.reset(token)
 
 
-@functools.cache
-def _trace_key() -> Any:
-    return jax.make_user_context()
+class _Replacements:
+    """The functions that answer. All threads share them, so JAX's own return only when the last block has ended."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+        self._trace_key = functools.cache(jax.make_user_context)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[Any]:
+        """It yields the context by which ``jit`` keeps traces apart."""
+        with self._lock:
+            self._blocks, trace_key = self._blocks + 1, self._trace_key()
+            for names in _namespaces():
+                for name, (original, answer) in _ANSWERS.items():
+                    if names.get(name) is original:
+                        names[name] = _answering(original, answer)
+                        self._undo.callback(names.__setitem__, name, original)
+        try:
+            yield trace_key
+        finally:
+            with self._lock:
+                self._blocks -= 1
+                if not self._blocks:
+                    self._undo.close()
+
+
+_REPLACEMENTS = _Replacements()
 
 
 def _namespaces() -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from jaxlayout.costs.measure import Measured
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.errors import LayoutError, integer
 from jaxlayout.graph.calls import require_callable
-from jaxlayout.hardware import chips
+from jaxlayout.hardware import chips, hosts
 from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.planner import summary
 from jaxlayout.planner.moves import Moves
@@ -144,21 +144,22 @@ def choose_plan(
     if isinstance(time_limit, bool) or not isinstance(time_limit, numbers.Real) or not float(time_limit) > 0:
         raise LayoutError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     _check_mesh(mesh)
-    device = mesh.devices.flat[0]
-    figures = chips.figures_for(device, chip)
-    budget = memory_limit(memory) or figures.memory or None
+    devices = list(mesh.devices.flat)
+    figures, budget = hosts.chip_and_budget(devices, chip, memory_limit(memory))
     with progress.stage("tracing the step and costing its candidates"):
         step = trace_step(fn, args, mesh, carry, bool(donate))
         tasks = Tasks(step.graph, Moves(mesh, figures), step.carried, step.pins, step.explicit)
-        problem = Problem(tasks, scatters=device.platform != "cpu", donate=bool(donate))
+        problem = Problem(tasks, scatters=devices[0].platform != "cpu", donate=bool(donate))
     jitted = {}
 
     def verify(layouts: Layouts) -> Verdict:
         jitted[id(layouts)] = step.jit(layouts)
-        return verifier(jitted[id(layouts)].lower(*step.shapes), figures)
+        found = verifier(jitted[id(layouts)].lower(*step.shapes), figures)
+        peak, seconds = hosts.agreed([found.peak_bytes, found.seconds], devices)
+        return found._replace(peak_bytes=int(peak), seconds=seconds)
 
-    best = Search(problem, verify, time_limit, progress).run(budget)
-    return Plan(step, tasks, best, budget, jitted[id(best.layouts)])
+    best = Search(problem, verify, time_limit, progress, devices).run(budget or None)
+    return Plan(step, tasks, best, budget or None, jitted[id(best.layouts)])
 
 
 def verdict(lowered: jax.stages.Lowered, chip: chips.Chip) -> Verdict:

@@ -3,14 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 
 from jaxlayout.errors import LayoutError
+from jaxlayout.hardware.hosts import agreed
 from jaxlayout.planner import program
 from jaxlayout.planner.problem import Layouts, Problem
 from jaxlayout.planner.program import Solution, TableSum
@@ -66,9 +67,14 @@ class Progress:
 
 class Search:
     def __init__(
-        self, problem: Problem, verify: Callable[[Layouts], Verdict], time_limit: float, progress: Progress
+        self,
+        problem: Problem,
+        verify: Callable[[Layouts], Verdict],
+        time_limit: float,
+        progress: Progress,
+        devices: Sequence[Any],
     ) -> None:
-        self.problem, self._verify, self._progress = problem, verify, progress
+        self.problem, self._verify, self._progress, self._devices = problem, verify, progress, devices
         self._time_limit, self._spent = time_limit, 0.0
         self._moments: list[int] = []
         """When memory has peaked in some solution. The program limits it only at these."""
@@ -182,10 +188,20 @@ class Search:
             yield self._within(fastest, slack * limit, 1) or solution._replace(value=cost.at(solution.choice), bound=0)
 
     def _solve(self, text: str, cost: TableSum, loads: list[TableSum], limit: float | None) -> Solution | None:
-        """One solve. It gets only a part of the time that is left, since more may follow."""
+        """One solve. It gets only a part of the time that is left, since more may follow.
+
+        What it finds in that time depends on the machine, so every process takes the first one's outcome.
+        """
         start, left = time.monotonic(), self._time_limit - self._spent
+        counts, found, is_late = self.problem.counts, None, False
         try:
             with self._progress.stage(f"{text} ({left:.0f} s of solving left)"):
-                return program.solve(self.problem.counts, cost, loads, limit, left, patience=left / 6)
-        finally:
-            self._spent += time.monotonic() - start
+                found = program.solve(counts, cost, loads, limit, left, patience=left / 6)
+        except TimeoutError:
+            is_late = True
+        self._spent += time.monotonic() - start
+        own = found or Solution([0] * len(counts), 0, 0)
+        late, exists, value, bound, *choice = agreed([is_late, bool(found), *own[1:], *own.choice], self._devices)
+        if late:
+            raise TimeoutError
+        return Solution([*map(int, choice)], value, bound) if exists else None

@@ -4,9 +4,9 @@ import dataclasses
 
 from jaxlayout.errors import recorded_warnings, warn
 from jaxlayout.hardware import chips
+from jaxlayout.hardware.hosts import agreed
 from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.planner.search import Progress
-from jaxlayout.training.hosts import agreed
 from jaxlayout.training.job import Job
 from jaxlayout.training.meshes import Meshes
 from jaxlayout.training.refusal import nothing_fits

@@ -6,12 +6,12 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxlayout.graph.analysis.dims import follow_dims
 from jaxlayout.hardware.chips import Chip
+from jaxlayout.hardware.hosts import agreed
 from jaxlayout.layout import specs
 from jaxlayout.planner import program
 from jaxlayout.planner.moves import Moves
 from jaxlayout.planner.problem import Problem
 from jaxlayout.planner.tasks import Tasks
-from jaxlayout.training.hosts import agreed
 from jaxlayout.training.job import Gradient
 from jaxlayout.training.settings import MeshShape
 

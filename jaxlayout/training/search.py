@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from jaxlayout.costs.hlo.timing import ARITHMETIC
 from jaxlayout.errors import recorded_warnings
 from jaxlayout.hardware.chips import Chip
+from jaxlayout.hardware.hosts import agreed
 from jaxlayout.hardware.tracing import traced_for
 from jaxlayout.planner.search import MAX_COMPILES, Progress, Verdict
-from jaxlayout.training.hosts import agreed
 from jaxlayout.training.settings import Setting
 from jaxlayout.training.space import Candidate, Space
 from jaxlayout.training.step import TrainingStep

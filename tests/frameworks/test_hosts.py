@@ -74,7 +74,9 @@ def host(port, index, folder):
     for batch in BATCHES:
         params, state, value = jax.block_until_ready(p.step(params, state, batch))
         planned.append(float(value))
-    print("RESULT", json.dumps([values, shares, planned, p.code + str(p)]))
+    layouts = jl.plan(loss, jax.eval_shape(init), BATCHES[0], mesh=mesh, memory="1 GB" if not index else "100 kB")
+    assert layouts.peak_bytes <= 100_000
+    print("RESULT", json.dumps([values, shares, planned, p.code + str(p) + str(layouts)]))
 
 
 def test_two_processes(tmp_path):
