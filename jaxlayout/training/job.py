@@ -1,6 +1,8 @@
 """What is to be trained, as shapes, and the graph of its gradient on the whole batch."""
 
 import functools
+import reprlib
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +19,13 @@ from jaxlayout.graph.analysis.changes import handed_through
 from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced
 from jaxlayout.graph.jaxpr import Graph, Value, trace
+from jaxlayout.graph.refs import is_ref, require_none_closed_over
 from jaxlayout.layout.specs import MIN_BYTES
 from jaxlayout.optim.wrapper import shard_optimizer, wrapper_of
 from jaxlayout.training.models import Tree
 from jaxlayout.trees import Leaf, known_sharding, leaves_of, like, nbytes
+
+_INSTEAD_OF_REFS = "Pass its contents as an array, and return any new value as the state of has_state=True."
 
 
 class Gradient(NamedTuple):
@@ -49,13 +54,18 @@ class Job:
         form: LossForm,
     ) -> None:
         if not callable(loss):
-            raise LayoutError(f"loss must be a function of (params, batch), not {loss!r}. Pass it uncalled.")
+            raise LayoutError(f"loss must be a function of (params, batch), not {_brief(loss)}. Pass it uncalled.")
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise LayoutError(f"optimizer must be an optax transformation, like optax.adam(1e-3), not {optimizer!r}.")
+            raise LayoutError(
+                f"optimizer must be an optax transformation, like optax.adam(1e-3), not {_brief(optimizer)}."
+            )
         if wrapper_of(optimizer) is not None:
             raise LayoutError("optimizer is a result of shard_optimizer. Pass the plain one; the plan wraps it.")
         if form.has_state and not args:
             raise LayoutError("With has_state=True the state comes after the batch, as the first further argument.")
+        for leaf in leaves_of({"params": model.arrays(params), "batch": batch, "args": args}):
+            if is_ref(leaf.value):
+                raise LayoutError(f"{leaf.name} is a ref, which a planned step cannot take. {_INSTEAD_OF_REFS}")
         self.loss, self.optimizer, self.model, self.form = loss, optimizer, model, form
         self.trees = [_shapes(model.arrays(params)), *map(_shapes, args)]
         """The parameters' arrays, and then each further argument."""
@@ -69,10 +79,14 @@ class Job:
         """The arrays and numbers of all of ``trees``."""
         self.row_counts = {x.name: x.value.shape[0] for x in leaves_of({"batch": self.batch}) if has_rows(x.value)}
         if not any(self.row_counts.values()):
-            raise LayoutError(f"The batch {batch!r} has no rows. Pass one whole step's examples, as arrays or shapes.")
+            raise LayoutError(
+                f"The batch {_brief(batch)} has no rows. Pass one whole step's examples, as arrays or shapes."
+            )
         for leaf in leaves_of({"batch": self.batch}):
             if not is_traced(leaf.value) and type(leaf.value) not in ALL_NUMBERS:
-                raise LayoutError(f"{leaf.name} is {leaf.value!r}, which a jitted step cannot take. Leave it out.")
+                raise LayoutError(
+                    f"{leaf.name} is {_brief(leaf.value)}, which a jitted step cannot take. Leave it out."
+                )
         self.state, self.updated, self.trained = self._observe_optimizer()
         """The shapes of the optimizer's state, the leaves that it gets, and those whose gradients it reads."""
 
@@ -124,6 +138,7 @@ class Job:
             return jax.grad(total, has_aux=True)(trained)
 
         graph, (_, (_, after)) = trace(gradient, [shapes[i] for i in self.trained], [shapes[i] for i in others], rows)
+        require_none_closed_over(graph, _INSTEAD_OF_REFS)
         if len(after) != stateful:
             raise LayoutError("The loss changes the structure of its state. Return it as it came, with new values.")
         by_leaf = dict(zip(self.trained + others, graph.inputs, strict=False))
@@ -150,6 +165,10 @@ class Job:
         is_read = {leaf.path: value in live for leaf, value in zip(leaves, graph.inputs, strict=False)}
         updated = {i: is_read[leaf.path] for i, leaf in enumerate(self.groups[0]) if leaf.path in is_read}
         return state, list(updated), [i for i in updated if updated[i]]
+
+
+def _brief(x: Any) -> str:
+    return textwrap.shorten(reprlib.repr(x), 80)
 
 
 def _shapes(tree: Any) -> Any:

@@ -60,8 +60,8 @@ class Meshes:
             self.given, self.devices = mesh, list(mesh.devices.flat)
 
     def mesh(self, shape: MeshShape) -> AnyMesh:
-        """An abstract one for a shape that takes more devices than there are."""
-        if shape.data * shape.model > len(self.devices):
+        """An abstract one for a shape that takes more devices than there are, or fewer."""
+        if shape.data * shape.model != len(self.devices):
             return AbstractMesh(*reversed(list(zip(*shape.sizes, strict=True))))
         return self.given or make_mesh(dict(shape.sizes), **self._options)
 
@@ -77,7 +77,7 @@ class Meshes:
                 f'Pass mesh={{"data": -1, "{model[0]}": ...}}, or logical_rules if those are logical names.'
             )
         islands = len(set(map(compat.island_of, self.devices)))
-        within = len(self.devices) // islands if islands > 1 else count
+        within = min(len(self.devices) // islands, count) if islands > 1 else count
         islands, found = count // within, []
         for size in (size for size in range(1, within + 1) if within % size == 0):
             last = [(model[0], size)] if size > 1 or every_axis or model[0] in self._named else []

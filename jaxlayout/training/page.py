@@ -1,10 +1,13 @@
 """A training plan in words: what was chosen and why, where memory and time go, and the runners-up."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
+from jaxlayout.costs.result import Report
 from jaxlayout.display.page import Page
 from jaxlayout.display.parts import Bar, Cell, Note, Part, Point, Scatter, Table, Tone, Toned, counted
+from jaxlayout.errors import listing
 from jaxlayout.training.reasons import Reasons
 from jaxlayout.training.search import Forecast, Search
 from jaxlayout.training.settings import Setting
@@ -45,14 +48,27 @@ def page(search: Search, chosen: Forecast) -> Page:
     return Page("Training plan", parts, f"for {count} × {device.device_kind}: {setting}")
 
 
+def with_findings(shown: Page, report: Report) -> Page:
+    """The page, with what the compiled step's report says that a plan's user must know."""
+    notes = [Note(x.message, "bad", "Gathered batch") for x in report.advice if x.kind == "batch-gather"]
+    notes += [Note(x.message, "warning", "Conflict") for x in report.findings if x.kind == "conflict"]
+    notes += [Note(text, "warning", "Not priced") for text in report.uncounted]
+    return dataclasses.replace(shown, parts=[*shown.parts[:2], *notes, *shown.parts[2:]])
+
+
 def _cautions(search: Search, setting: Setting) -> Iterator[Note]:
     space, rows = search.space, search.space.job.rows
     if space.stays_whole and rows > setting.mesh.data:
-        advice = "If the mean of the micro-batches' losses is what you want, pass microbatches yourself."
-        yield Note(f"The batch is not cut, because {space.coupling}. {advice}", "warning", "One micro-batch")
+        yield Note(f"The batch is not cut, because {space.coupling}.", "warning", "One micro-batch")
     elif space.coupling and setting.microbatches > 1:
         result = "The batch is cut as you asked, but the result may differ from the whole batch's"
         yield Note(f"{result}, because {space.coupling}.", "warning", "Micro-batches")
+    for keywords, error in space.dropped.items():
+        yield Note(
+            f"Settings with {keywords} were left out, since the step fails with them: {error}", "warning", "Dropped"
+        )
+    if space.unpriced and setting not in search.attempts:
+        yield Note(f"The time leaves out the arithmetic of {listing(space.unpriced, 3)}.", "warning", "Not priced")
     widest = space.meshes.shapes(len(space.meshes.devices))[0]
     if rows > widest.data and rows % widest.data:
         fewer = rows - rows % widest.data

@@ -24,7 +24,7 @@ from jaxlayout.training.job import Job
 from jaxlayout.training.keywords import pinning_keywords
 from jaxlayout.training.meshes import Meshes
 from jaxlayout.training.models import form_of
-from jaxlayout.training.page import page
+from jaxlayout.training.page import page, with_findings
 from jaxlayout.training.search import Forecast, Search, Verifier
 from jaxlayout.training.settings import Pins
 from jaxlayout.training.step import TrainingStep
@@ -105,7 +105,7 @@ class TrainingPlan(Drawable):
         return f"<{self._shown.title} {self._shown.subtitle}>"
 
     def _page(self) -> Page:
-        return self._shown
+        return with_findings(self._shown, self.report) if self.verified else self._shown
 
 
 def plan_training(

@@ -76,6 +76,7 @@ class Reasons:
             is_on = other.layered > 1 if keyword == "layered" else bool(getattr(other, keyword))
             return is_on != bool(value)
 
+        only = "see below" if keyword in self._space.dropped else only
         why = self._against(differs, lambda _: "without it, the best" if value else "with it, the best", only)
         return [keyword, value or "no", why if getattr(self._space.pins, keyword) is None else _PINNED]
 

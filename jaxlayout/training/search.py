@@ -1,8 +1,9 @@
 """Rank the settings by their estimates, compile the most promising, and let each compile correct the others."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -68,14 +69,39 @@ class Search:
         """The best setting that fits, if there is one."""
         self._explore()
         if self._verifier is None:
-            with_room = [forecast for forecast in self.forecasts() if forecast.fits(self.budget, _MEMORY_DOUBT / 2)]
-            return self._best(with_room) or self._fitting()
+            return self._unverified()
         while len(self.attempts) < (USUAL_COMPILES if self._compiled() else MAX_COMPILES):
             best = self._compiled()
             if (chosen := self._challenger(best) if best else self._first_to_fit()) is None:
                 break
-            self._compile(chosen.candidate)
+            with self._trying(chosen.candidate.setting):
+                self._compile(chosen.candidate)
         return self._compiled()
+
+    def _unverified(self) -> Forecast | None:
+        """The best estimate, with room to spare if any has it. A step with loops of the plan's own making is traced."""
+        while True:
+            with_room = [forecast for forecast in self.forecasts() if forecast.fits(self.budget, _MEMORY_DOUBT / 2)]
+            best = self._best(with_room) or self._fitting()
+            if best is None or "microbatches" not in best.candidate.setting.unpinned(self.space.pins):
+                return best
+            with self._trying(best.candidate.setting), recorded_warnings(), traced_for(self.space.meshes.devices):
+                step = TrainingStep(best.candidate, self.space)
+                step.jitted.trace(*step.example())
+                return best
+
+    @contextlib.contextmanager
+    def _trying(self, setting: Setting) -> Iterator[None]:
+        """If the setting fails, drop it with all that add to it. Nothing was chosen in one that is wholly pinned."""
+        try:
+            yield
+        except Exception as error:  # the loss is the user's code, and may raise anything
+            chosen = setting.unpinned(self.space.pins)
+            left = [x for x in self.candidates if not chosen <= x.setting.unpinned(self.space.pins)]
+            if not left:
+                raise
+            self.candidates = left
+            self.space.drop(" with ".join(sorted(chosen)), error)
 
     def forecasts(self) -> list[Forecast]:
         return list(map(self.forecast, self.candidates))

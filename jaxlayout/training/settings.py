@@ -57,6 +57,12 @@ class Setting(NamedTuple):
         }
         return [name for name, is_used in used.items() if is_used]
 
+    def unpinned(self, pins: "Pins") -> frozenset[str]:
+        """The keywords that the search has moved away from plain data parallelism."""
+        plain = Setting(self.mesh, (), self.over, 1, False, False, 1, False)
+        changed = [name for name in self._fields if getattr(self, name) != getattr(plain, name)]
+        return frozenset(name for name in changed + ["mesh"] * (self.mesh.model > 1) if getattr(pins, name) is None)
+
     def simpler(self) -> set["Setting"]:
         """This setting with each one of its memory savers turned off."""
         off: dict[str, Any] = {"fsdp": (), "shard_accumulators": False, "remat": False, "layered": 1, "offload": False}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxlayout.gradients.batch import is_key
 from jaxlayout.gradients.passes.remat import has_checkpoint
 from jaxlayout.graph.analysis.constraints import stated_constraints
 from jaxlayout.graph.jaxpr import Value
+from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.hardware import prices
 from jaxlayout.hardware.chips import Chip
@@ -62,6 +64,8 @@ class Space:
         self._chosen_specs: dict[object, list[PartitionSpec]] = {}
         self.warnings: list[str] = []
         """Those that hold for every setting."""
+        self.dropped: dict[str, str] = {}
+        """The keywords with which the step could not be made, and the errors."""
         self._refusals: list[LayoutError] = []
         self._first_shape = meshes.shapes(len(meshes.devices), every_axis=True)[0]
         self._is_typed = False
@@ -87,6 +91,22 @@ class Space:
             )
         self.coupling = "" if pins.microbatches == 1 else self._coupling()
         """Why cutting the batch may change the result, if it may. Then it is cut only as ``microbatches`` says."""
+        if self.coupling and (pins.microbatches or 1) > 1:
+            self.warnings.append(
+                f"microbatches={pins.microbatches} gives the mean of the micro-batches' losses, which may differ from "
+                f"the whole batch's, because {self.coupling}. Leave microbatches out to keep the mathematics."
+            )
+
+    def drop(self, keywords: str, error: Exception) -> None:
+        first_line = str(error).strip().partition("\n")[0]
+        self.dropped[keywords] = textwrap.shorten(f"{type(error).__name__}: {first_line}", 240)
+
+    @functools.cached_property
+    def unpriced(self) -> list[str]:
+        """The ops whose arithmetic the estimate cannot know."""
+        ops = (op for op, _ in walk(self._trace(False).gradient.graph) if not op.bodies and not rule(op).known)
+        large = (op for op in ops if any(value.nbytes >= specs.MIN_BYTES for value in op.inputs + op.outputs))
+        return list(dict.fromkeys(f"{op.name} at {op.source}" for op in large))
 
     @property
     def stays_whole(self) -> bool:
@@ -146,7 +166,7 @@ class Space:
         cause = (
             f"the batch cannot be cut: {self.coupling}" if self.stays_whole else "no count of micro-batches suits it"
         )
-        return LayoutError(f"layered={self.pins.layered}, but {cause}. Pass microbatches too, or leave layered out.")
+        return LayoutError(f"layered={self.pins.layered}, but {cause}. Leave layered out.")
 
     def _settings(self, shape: MeshShape) -> Iterator[Setting]:
         pins, data_axes = self.pins, tuple(a for a, count in shape.sizes if a in shape.data_axes and count > 1)
@@ -184,6 +204,11 @@ class Space:
     def _remat_choices(self) -> list[bool]:
         if self.pins.remat is not None:
             return [self.pins.remat]
+        try:
+            self._trace(True)
+        except Exception as error:  # the loss is the user's code, and may raise anything
+            self.drop("remat", error)
+            return [False]
         plain, recomputed = (self._workload((), remat).kernels[:2].prod(0).sum() for remat in (False, True))
         return [False, True] if recomputed > plain else [False]
 
@@ -283,4 +308,6 @@ def _pinned(pin: bool | None, choices: list[bool]) -> list[bool]:
 
 
 def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    """Those that are small, or a power of two times a small number, and their partners. There may be many more."""
+    round_numbers = {odd << shift for odd in range(1, 16, 2) for shift in range(number.bit_length())}
+    return sorted({x for n in round_numbers if number % n == 0 for x in (n, number // n)})

@@ -137,7 +137,8 @@ def test_it_says_what_the_rows_the_pins_and_the_budget_imply():
     def masked(params, x):
         return (jnp.square(x @ params["up"][0]).mean(1) * (x[:, 0] > 0)).sum() / (x[:, 0] > 0).sum()
 
-    assert "divides by a sum over the rows" in said(masked, ADAM, PARAMS, ROWS, microbatches=2)
+    with pytest.warns(jl.LayoutWarning, match="microbatches=2 gives the mean"):
+        assert "divides by a sum over the rows" in said(masked, ADAM, PARAMS, ROWS, microbatches=2)
     assert "With 24 or 32 rows" in said(loss, ADAM, PARAMS, ROWS[:30])
     assert "above the 63.7 GB" in said(loss, ADAM, PARAMS, ROWS, chip="h100", memory="80GB")
     usual = said(loss, ADAM, PARAMS, ROWS, microbatches=2, chip="h100")

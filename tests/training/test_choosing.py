@@ -1,0 +1,134 @@
+"""What ``plan_training`` tries, what it leaves out, and what it says about both."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close
+
+import jaxlayout as jl
+from jaxlayout.training import search
+
+RNG = np.random.default_rng(0)
+PARAMS = {
+    "up": RNG.normal(0, 0.1, (32, 512)).astype("float32"),
+    "down": RNG.normal(0, 0.1, (512, 32)).astype("float32"),
+}
+X = RNG.normal(size=(1024, 32)).astype("float32")
+SGD = optax.sgd(1.0)
+plan = functools.partial(jl.plan_training, progress=False)
+estimated = functools.partial(plan, verify=False)
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, "float32")
+
+
+def errors(params, x):
+    return jnp.square(jnp.tanh(x @ params["up"]) @ params["down"] - x).mean(-1)
+
+
+def mean_error(params, x):
+    return errors(params, x).mean()
+
+
+def said(p):
+    return " ".join(str(p).split())
+
+
+def assert_plain_step(p, loss, *inputs):
+    new, _, value = p.step(*p.init(PARAMS), *inputs)
+    grads = jax.tree.map(lambda a, b: a - np.asarray(b), PARAMS, new)
+    assert_close((value, grads), jax.jit(jax.value_and_grad(loss))(PARAMS, *inputs), atol=1e-5)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_setting_that_cannot_be_traced_is_dropped_and_the_plan_says_why(monkeypatch, verify):
+    real = search.TrainingStep
+
+    def without_loops(candidate, space):
+        if candidate.setting.microbatches > 1:
+            raise TypeError("no loop here\nand a long traceback")
+        return real(candidate, space)
+
+    monkeypatch.setattr(search, "TrainingStep", without_loops)
+    options = {"mesh": {"data": 8}, "verify": verify, "memory": "700 kB", "remat": False}
+    with pytest.raises(jl.LayoutError, match=r"fails with .*microbatches.*: TypeError: no loop here\n(?!and)"):
+        plan(mean_error, SGD, PARAMS, X, **options)
+
+
+def test_a_loss_that_cannot_be_recomputed_is_planned_without(monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError("no second time")
+
+    def twice(params, x):
+        return mean_error(params, jnp.tanh(x @ params["up"]) @ params["down"])
+
+    monkeypatch.setattr(jax, "checkpoint", refuse)
+    p = estimated(twice, SGD, PARAMS, X, memory="1 MB", mesh={"data": 8})
+    assert "Settings with remat were left out" in said(p) and "no second time" in said(p)
+    with pytest.raises(NotImplementedError):
+        estimated(twice, SGD, PARAMS, X, remat=True)
+
+
+def test_a_pinned_count_that_may_change_the_result_is_warned_of():
+    with pytest.warns(jl.LayoutWarning, match=r"microbatches=2 .* may differ .*test_choosing\.py:\d+"):
+        estimated(lambda params, x: errors(params, x).sum(), SGD, PARAMS, X, microbatches=2)
+    estimated(mean_error, SGD, PARAMS, X, microbatches=2)
+
+
+def test_the_plan_shows_a_gathered_batch_and_what_it_could_not_price():
+    def compared(params, x):
+        return mean_error(params, jnp.tanh(x @ x.T) @ x)
+
+    def with_callback(params, x):
+        return mean_error(params, jax.pure_callback(np.sin, shaped(*x.shape), x))
+
+    options = {"mesh": {"data": 8}, "fsdp": False, "remat": False, "microbatches": 1}
+    assert "Gathered batch" in said(plan(compared, SGD, PARAMS, shaped(2**14, 32), **options))
+    assert "arithmetic of pure_callback at" in said(estimated(with_callback, SGD, PARAMS, X, **options))
+
+
+def test_planning_does_not_count_through_the_rows():
+    p = estimated(mean_error, SGD, PARAMS, shaped(2**30, 32), devices=jax.devices()[:1], memory="200 GB")
+    assert p.settings["microbatches"] > 1
+
+
+def test_keys_integers_booleans_and_constants_pass_through():
+    table = np.linspace(0, 1, 32, dtype="float32")
+
+    def loss(params, batch, key, shift, flag):
+        x = jnp.where(batch["keep"] & flag, batch["x"] * table, np.float32(0.5)) + shift + batch["n"]
+        return mean_error(params, x + jax.random.normal(key, (32,)))
+
+    batch = {"x": X, "keep": X > 0, "n": np.int8(1)}
+    inputs = batch, jax.random.key(0), np.arange(32) % 2, np.True_
+    assert_plain_step(estimated(loss, SGD, PARAMS, *inputs, mesh={"data": 4, "model": 2}), loss, *inputs)
+
+
+def test_refs_and_lists_get_short_errors():
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def counting(params, x):
+        calls[...] += 1
+        return mean_error(params, x)
+
+    for arguments, message in [
+        ((counting, SGD, PARAMS, X), r"closes over a ref.*test_choosing\.py.*has_state"),
+        ((mean_error, SGD, PARAMS, X, calls), "args/0 is a ref"),
+        ((mean_error, SGD, PARAMS, X.tolist()), "has no rows"),
+        ((mean_error, PARAMS, PARAMS, X), "optimizer must be"),
+        ((PARAMS, SGD, PARAMS, X), "loss must be"),
+    ]:
+        with pytest.raises(jl.LayoutError, match=message) as refusal:
+            estimated(*arguments)
+        assert len(str(refusal.value)) < 400
+
+
+def test_fewer_devices_are_offered_where_they_split_more():
+    params = {"up": shaped(128, 512), "down": shaped(512, 128)}
+    with pytest.raises(jl.LayoutError, match="4 devices would do"):
+        estimated(mean_error, optax.adam(0.1), params, shaped(40, 128), devices=jax.devices()[:5], memory="1.5 MB")
