@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxlayout.errors import recorded_warnings, warn
 from jaxlayout.hardware import chips
-from jaxlayout.hardware.hosts import agreed
+from jaxlayout.hardware.hosts import chip_and_budget
 from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.planner.search import Progress
 from jaxlayout.training.job import Job
@@ -25,13 +25,12 @@ def choose(
     progress: Progress,
 ) -> tuple[Search, Forecast]:
     """The search, with ``verifier`` to judge each finalist, and its winner."""
-    figures = chips.figures_for(meshes.devices[0], chip)
+    figures, budget = chip_and_budget(meshes.devices, chip, memory_limit(memory))
     if figures is chips.CPU:
         # Its caches decide the memory traffic. So, as in `plan`, only arithmetic is weighed against copying.
         figures = dataclasses.replace(figures, memory_bandwidth=1e30)
-    (budget,) = agreed([memory_limit(memory) or figures.memory], meshes.devices)
     with recorded_warnings():
-        search = Search(Space(job, pins, meshes, figures, progress), int(budget), verifier, progress)
+        search = Search(Space(job, pins, meshes, figures, progress), budget, verifier, progress)
         if (chosen := search.run()) is None:
             raise nothing_fits(search)
     setting, placed, _ = chosen.candidate

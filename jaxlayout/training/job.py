@@ -1,8 +1,6 @@
 """What is to be trained, as shapes, and the graph of its gradient on the whole batch."""
 
 import functools
-import reprlib
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jaxlayout.errors import LayoutError
+from jaxlayout.errors import LayoutError, brief
 from jaxlayout.gradients.batch import has_rows
 from jaxlayout.gradients.losses import Arguments, LossForm
 from jaxlayout.gradients.passes.remat import rematerialised
@@ -54,10 +52,10 @@ class Job:
         form: LossForm,
     ) -> None:
         if not callable(loss):
-            raise LayoutError(f"loss must be a function of (params, batch), not {_brief(loss)}. Pass it uncalled.")
+            raise LayoutError(f"loss must be a function of (params, batch), not {brief(loss)}. Pass it uncalled.")
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise LayoutError(
-                f"optimizer must be an optax transformation, like optax.adam(1e-3), not {_brief(optimizer)}."
+                f"optimizer must be an optax transformation, like optax.adam(1e-3), not {brief(optimizer)}."
             )
         if wrapper_of(optimizer) is not None:
             raise LayoutError("optimizer is a result of shard_optimizer. Pass the plain one; the plan wraps it.")
@@ -80,13 +78,11 @@ class Job:
         self.row_counts = {x.name: x.value.shape[0] for x in leaves_of({"batch": self.batch}) if has_rows(x.value)}
         if not any(self.row_counts.values()):
             raise LayoutError(
-                f"The batch {_brief(batch)} has no rows. Pass one whole step's examples, as arrays or shapes."
+                f"The batch {brief(batch)} has no rows. Pass one whole step's examples, as arrays or shapes."
             )
         for leaf in leaves_of({"batch": self.batch}):
             if not is_traced(leaf.value) and type(leaf.value) not in ALL_NUMBERS:
-                raise LayoutError(
-                    f"{leaf.name} is {_brief(leaf.value)}, which a jitted step cannot take. Leave it out."
-                )
+                raise LayoutError(f"{leaf.name} is {brief(leaf.value)}, which a jitted step cannot take. Leave it out.")
         self.state, self.updated, self.trained = self._observe_optimizer()
         """The shapes of the optimizer's state, the leaves that it gets, and those whose gradients it reads."""
 
@@ -165,10 +161,6 @@ class Job:
         is_read = {leaf.path: value in live for leaf, value in zip(leaves, graph.inputs, strict=False)}
         updated = {i: is_read[leaf.path] for i, leaf in enumerate(self.groups[0]) if leaf.path in is_read}
         return state, list(updated), [i for i in updated if updated[i]]
-
-
-def _brief(x: Any) -> str:
-    return textwrap.shorten(reprlib.repr(x), 80)
 
 
 def _shapes(tree: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxlayout import compat
-from jaxlayout.errors import LayoutError
+from jaxlayout.errors import LayoutError, brief
 from jaxlayout.gradients.batch import is_named_data, is_named_model
 from jaxlayout.interop.flax import axis_names
 from jaxlayout.layout import specs
@@ -35,7 +35,7 @@ class Meshes:
         elif pins.mesh is not None:
             if not isinstance(pins.mesh, Mesh) or pins.mesh.empty:
                 raise LayoutError(
-                    f'mesh must be a Mesh, or sizes such as {{"data": -1, "model": 2}}, not {pins.mesh!r}.'
+                    f'mesh must be a Mesh, or sizes such as {{"data": -1, "model": 2}}, not {brief(pins.mesh)}.'
                 )
             if devices is not None or topology is not None:
                 raise LayoutError(
@@ -124,4 +124,7 @@ def _named_axes(job: Job, pins: Pins) -> set[str]:
         elif sharding := known_sharding(leaf.value):
             found.append(sharding)
     used = (specs.used_axes(x.spec if isinstance(x, jax.NamedSharding) else x) for x in found)
-    return {*itertools.chain(*used), *(pins.fsdp or ()), *(pins.over or ())}
+    return {
+        *itertools.chain(*used),
+        *(axis for pin in (pins.fsdp, pins.over) if isinstance(pin, tuple) for axis in pin),
+    }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxlayout.display.parts import counted
-from jaxlayout.errors import LayoutError, integer
+from jaxlayout.errors import LayoutError, brief, integer
 from jaxlayout.gradients.api import checked_reduce_dtype
 from jaxlayout.layout.specs import Axes, as_axes
 
@@ -108,7 +108,7 @@ class Pins:
         is_count = self.layered is not None and not isinstance(self.layered, bool)
         return replace(
             self,
-            batch_axes=_axes("batch_axes", self.batch_axes),
+            batch_axes=("data",) if self.batch_axes is True else _axes("batch_axes", self.batch_axes),
             fsdp=_axes("fsdp", self.fsdp),
             over=_axes("over", self.over),
             microbatches=None if self.microbatches is None else integer(self.microbatches, "microbatches", 1),
@@ -122,14 +122,14 @@ class Pins:
 
 def _switch(name: str, value: Any) -> bool | None:
     if value is not None and not isinstance(value, bool):
-        raise LayoutError(f"{name} must be True, False, or None to have it chosen, not {value!r}.")
+        raise LayoutError(f"{name} must be True, False, or None to have it chosen, not {brief(value)}.")
     return value
 
 
-def _axes(name: str, value: Any) -> Axes | None:
-    """True stands for the usual data axis."""
+def _axes(name: str, value: Any) -> Axes | bool | None:
+    """True stands for the data axes, whichever they turn out to be."""
     if value is None or isinstance(value, bool):
-        return None if value is None else ("data",) * value
+        return () if value is False else value
     if not all(isinstance(axis, str) for axis in as_axes(value)):
-        raise LayoutError(f'{name} must name mesh axes, as "data" does, or be False, not {value!r}.')
+        raise LayoutError(f'{name} must name mesh axes, as "data" does, or be False, not {brief(value)}.')
     return as_axes(value)

@@ -170,7 +170,7 @@ class Space:
 
     def _settings(self, shape: MeshShape) -> Iterator[Setting]:
         pins, data_axes = self.pins, tuple(a for a, count in shape.sizes if a in shape.data_axes and count > 1)
-        over = data_axes if pins.over is None else pins.over
+        over = data_axes if pins.over in (None, True) else pins.over
         counts = _divisors(self.job.rows // shape.data) if not self.coupling else [1]
         can_offload = self.platform != "cpu"  # whose host memory is its own
         for fsdp, count, remat, offload in itertools.product(
@@ -191,6 +191,8 @@ class Space:
                     yield Setting(shape, fsdp, over, count, sharded, remat, group, offload)
 
     def _fsdp_choices(self, shape: MeshShape, data_axes: Axes) -> list[Axes]:
+        if self.pins.fsdp is True:
+            return list(dict.fromkeys([data_axes[-1:], data_axes]))
         if self.pins.fsdp is not None:
             return [self.pins.fsdp]
         shardings = [known_sharding(leaf.value) for leaf in self.job.leaves]

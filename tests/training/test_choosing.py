@@ -132,3 +132,8 @@ def test_fewer_devices_are_offered_where_they_split_more():
     params = {"up": shaped(128, 512), "down": shaped(512, 128)}
     with pytest.raises(jl.LayoutError, match="4 devices would do"):
         estimated(mean_error, optax.adam(0.1), params, shaped(40, 128), devices=jax.devices()[:5], memory="1.5 MB")
+
+
+def test_true_stands_for_the_data_axes_whatever_their_names():
+    p = estimated(mean_error, SGD, PARAMS, X, mesh={"replica": 2, "fsdp": 4}, fsdp=True, over=True)
+    assert "fsdp" in p.settings["fsdp"] and p.settings["over"] == ("replica", "fsdp")
