@@ -1,4 +1,8 @@
-"""All that depends on a version of JAX, or on behaviour of JAX or optax that is not public."""
+"""Tests and accessors for what differs between versions of JAX, and for behaviour of JAX or optax that is not public.
+
+It is not all that leans on either. graph/ reads the names and parameters of primitives, interop/ the internals of other
+libraries, and costs/hlo/ the compiler's text. A workaround that suits every version stands where it is needed.
+"""
 
 import operator
 import re
