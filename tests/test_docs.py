@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -51,3 +52,9 @@ def test_links():
             assert target.exists(), f"{page.name} links to {path}"
             assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
     assert all(f"docs/{page.name}" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
+
+
+@pytest.mark.slow
+def test_the_api_reference_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs" / "api.py"))
+    assert script["PAGE"].read_text("utf-8") == script["reference"](), "Run: python docs/api.py"
