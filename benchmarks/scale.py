@@ -18,14 +18,16 @@ def main() -> None:
     mesh = AbstractMesh((256, 16), ("data", "model"))
     shapes = {"up": (4096, 16384), "down": (16384, 4096), "norm": (4096,)}
     layer = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
-    header("Optimizer", "Leaves", "param_shardings, CPU s", "state_shardings, CPU s")
+    header("Optimizer", "Leaves", "param_shardings, CPU s", "state_shardings, CPU s", "`eval_shape(tx.init)` alone")
     for name in ("adamw", "adafactor"):
         for leaves in (300, 3000):
             params, start = [layer] * (leaves // len(layer)), time.process_time()
             shardings = jl.param_shardings(params, mesh, {"up": P(None, "model"), "down": P("model"), "norm": P()})
             middle = time.process_time()
             jl.state_shardings(jl.shard_optimizer(getattr(optax, name)(1e-3), shardings, over="data"), params)
-            row(name, f"{leaves:,}", f"{middle - start:.2f}", f"{time.process_time() - middle:.1f}")
+            end = time.process_time()
+            jax.eval_shape(getattr(optax, name)(1e-3).init, params)
+            row(name, f"{leaves:,}", f"{middle - start:.2f}", f"{end - middle:.1f}", f"{time.process_time() - end:.1f}")
     print()
     growth()
 

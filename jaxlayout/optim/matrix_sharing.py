@@ -35,7 +35,7 @@ def with_matrices_shared(
 ) -> Callable[..., Any]:
     """``update(grads, state, params)`` with the same results, and its work on whole matrices shared out."""
     is_split = any(specs.used_axes(sharding.spec) for sharding in shardings.of_shards)
-    if not is_split or (shardings.inner.graph and not matrix_stretches.may_need_matrices(shardings.inner.graph)):
+    if not is_split or not shardings.inner.may_need_matrices:
         return update
 
     def shared(*args: Any) -> Any:

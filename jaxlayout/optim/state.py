@@ -1,7 +1,7 @@
 """The layout of any optimizer's state, found by watching where the gradient's dimensions go."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,10 @@ from jaxlayout.interop.optax import USUAL_KEYWORDS, differentiated, missing_keyw
 from jaxlayout.layout import specs
 from jaxlayout.layout.memory_kinds import is_on_host, to_host
 from jaxlayout.layout.specs import Dims
+from jaxlayout.optim.equal_leaves import named_in, sample
+from jaxlayout.optim.matrix_stretches import may_need_matrices
 from jaxlayout.optim.staging import shapes_of
-from jaxlayout.trees import Leaf, Path, leaves_of, nbytes
+from jaxlayout.trees import Leaf, leaves_of, like, nbytes
 
 
 class StateLeaf(NamedTuple):
@@ -30,29 +32,109 @@ class StateLeaf(NamedTuple):
 class ObservedState(NamedTuple):
     shapes: Any
     leaves: list[StateLeaf]
-    graph: Graph | None
-    """Of one update, unless that could not be traced."""
+    may_need_matrices: bool
+    """False if the update surely neither multiplies nor decomposes a matrix."""
     failure: str
+    """Why the update could not be traced, if it could not."""
 
 
-def observe_state(
-    tx: Any, params: Any, param_dims: Sequence[Dims], mesh: specs.AnyMesh, extra_args: Mapping[str, Any] | None
-) -> ObservedState:
-    """The shapes of ``tx``'s state, and the axes that split each of its leaves, given those of the parameters."""
-    shapes = shapes_of(jax.eval_shape(tx.init, params))
+_SAMPLED_FROM = 32
+"""A sample is traced where it leaves out at least this many parameters."""
+_WRONG_ARGUMENTS = (TypeError, ValueError, IndexError, AssertionError)
+"""What JAX, optax and chex raise for an argument that is missing, or has the wrong shape or type."""
+_MISSING_LEAF = (*_WRONG_ARGUMENTS, AttributeError, KeyError)
+"""What an optimizer raises on finding None for a parameter that it knows of."""
+
+
+class _Flows(NamedTuple):
+    """What one traced update shows. No layout enters it."""
+
+    tags: list[Tags]
+    """For each dimension of each state leaf, the (parameter, dimension) pairs that flow into it."""
+    may_need_matrices: bool
+
+
+class Observer:
+    """Watches one optimizer. It traces the update once for each tree of shapes, whatever their layouts."""
+
+    def __init__(self, tx: Any, extra_args: Mapping[str, Any] | None) -> None:
+        self.tx, self.extra_args = tx, extra_args
+        self._known: dict[Any, _Flows] = {}
+
+    def state(self, params: Any, param_dims: Sequence[Dims], mesh: specs.AnyMesh) -> ObservedState:
+        """The shapes of the state, and the axes that split each of its leaves, given those of the parameters."""
+        shapes = shapes_of(jax.eval_shape(self.tx.init, params))
+        if found := _from_sample(self, params, shapes, param_dims, mesh):
+            return found
+        flows, failure = _Flows([()] * len(jax.tree.leaves(shapes)), True), ""
+        try:
+            flows = self.flows(params)
+        except Exception as error:  # the optimizer is the user's code, and may raise anything
+            first_line = str(error).partition("\n")[0]
+            failure = f"{type(error).__name__}: {first_line}"
+            if self.extra_args is not None:
+                raise LayoutError(f"The update fails with extra_args {list(self.extra_args)}: {failure}") from error
+        leaves = _state_leaves(flows.tags, params, shapes, param_dims, mesh)
+        return ObservedState(shapes, leaves, flows.may_need_matrices, failure)
+
+    def flows(self, params: Any) -> _Flows:
+        leaves, structure = jax.tree.flatten(params)
+        if (key := (structure, *leaves)) not in self._known:
+            graph = _trace_update(self.tx, params, self.extra_args or {})
+            self._known[key] = _Flows(_follow(graph, len(leaves), len(graph.outputs) // 2), may_need_matrices(graph))
+        return self._known[key]
+
+
+def _state_leaves(
+    tags: Sequence[Tags], params: Any, shapes: Any, param_dims: Sequence[Dims], mesh: specs.AnyMesh
+) -> list[StateLeaf]:
     leaves, owners = leaves_of(shapes), leaves_of(params)
-    graph, failure = _trace_update(tx, params, extra_args)
-    tags = _follow(graph, len(owners), len(leaves)) if graph else [()] * len(leaves)
     numbers = {leaf.path: i for i, leaf in enumerate(owners)}
     found = []
     for leaf, sources in zip(leaves, tags, strict=True):
-        named = list(_named_in(leaf, numbers))
+        named = [i for i, _, _ in named_in(leaf, numbers)]
         if any(sources):
             owner, dims = _by_flow(leaf, sources, named, param_dims)
         else:
             owner, dims = _by_name(leaf, named, owners, param_dims)
         found.append(StateLeaf(leaf, owner, None if dims is None else valid_dims(dims, leaf.value.shape, mesh)))
-    return ObservedState(shapes, found, graph, failure)
+    return found
+
+
+def _from_sample(
+    observer: Observer, params: Any, shapes: Any, param_dims: Sequence[Dims], mesh: specs.AnyMesh
+) -> ObservedState | None:
+    """The whole state, from an update of a few parameters. None if the optimizer does not treat twins alike.
+
+    That shows in one of three ways: it refuses the sample; the sample's state is not a part of the whole state, as
+    under ``optax.flatten``; or the first and the last twin get different layouts.
+    """
+    owners, leaves = leaves_of(params), leaves_of(shapes)
+    kept, counterparts = sample(owners, param_dims, leaves)
+    if observer.extra_args or len(owners) - len(kept) < _SAMPLED_FROM:  # extra_args are made for the whole tree
+        return None
+    chosen = set(kept)
+    few = like(params, [leaf.value if i in chosen else None for i, leaf in enumerate(owners)])
+    try:
+        few_shapes, flows = shapes_of(jax.eval_shape(observer.tx.init, few)), observer.flows(few)
+    except _MISSING_LEAF:
+        return None
+    seen = {x.leaf.path: x for x in _state_leaves(flows.tags, few, few_shapes, [param_dims[i] for i in kept], mesh)}
+    if seen.keys() != {path for each in counterparts for _, path in each.twins}:
+        return None
+    found = []
+    for leaf, (parameter, twins) in zip(leaves, counterparts, strict=True):
+        answers = set()
+        for twin, path in twins:
+            other, owner, dims = seen[path]
+            owner = None if owner is None else kept[owner]
+            if other.value != leaf.value or (twin is not None and owner not in (None, twin)):
+                return None
+            answers.add((owner if twin is None or owner is None else parameter, dims))
+        if len(answers) > 1:
+            return None
+        found.append(StateLeaf(leaf, *answers.pop()))
+    return ObservedState(shapes, found, flows.may_need_matrices, "")
 
 
 def doubts(leaves: Sequence[StateLeaf], failure: str) -> list[str]:
@@ -74,11 +156,11 @@ def doubts(leaves: Sequence[StateLeaf], failure: str) -> list[str]:
     ]
 
 
-def _trace_update(tx: Any, params: Any, given: Mapping[str, Any] | None) -> tuple[Graph | None, str]:
-    """A graph from (parameters, state) to (first state, next state), or why there is none.
+def _trace_update(tx: Any, params: Any, given: Mapping[str, Any]) -> Graph:
+    """A graph from (parameters, state) to (first state, next state).
 
-    The gradients are tried in the parameters' types, then one for each example, as DP-SGD takes them, then in float32.
-    The keyword arguments that the update asks for get stand-ins.
+    Nothing declares which gradients an optimizer takes. They are offered in the parameters' types, then one for each
+    example, as DP-SGD takes them, then in float32.
     """
 
     def in_float32(unless: Callable[[Any], bool]) -> Any:
@@ -86,27 +168,31 @@ def _trace_update(tx: Any, params: Any, given: Mapping[str, Any] | None) -> tupl
 
     # An integer leaf is never updated, so its state may as well lie where a trained one's would.
     own, wide = in_float32(unless=is_trainable), in_float32(unless=jnp.iscomplexobj)
-    errors: list[Exception] = []
+    refusals = []
     for shapes, examples in ((own, ()), (own, (2,)), (wide, ())):
-        stand_ins: set[str] = set()
-        while True:
-            try:
-                with jax.numpy_dtype_promotion("standard"):  # the stand-ins' dtypes are not the user's
-                    return _graph_of_update(tx, shapes, examples, given or {}, stand_ins), ""
-            except Exception as error:  # the optimizer is the user's code, and may raise anything
-                asked = missing_keywords(error)
-                if not asked:
-                    errors.append(error)
-                more = set(asked or USUAL_KEYWORDS) - stand_ins - set(given or ())
-                if not more:
-                    errors.append(error)
-                    break
-                stand_ins |= more
-    first_line = str(errors[0]).partition("\n")[0]
-    failure = f"{type(errors[0]).__name__}: {first_line}"
-    if given is not None:
-        raise LayoutError(f"The update fails with extra_args {list(given)}: {failure}") from errors[0]
-    return None, failure
+        try:
+            return _with_stand_ins(tx, shapes, examples, given)
+        except _WRONG_ARGUMENTS as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _with_stand_ins(tx: Any, params: Any, examples: tuple[int, ...], given: Mapping[str, Any]) -> Graph:
+    """Add the keywords that Python says are missing. An update that checks for itself is offered optax's usual ones."""
+    stand_ins: set[str] = set()
+    complaints = []
+    while True:
+        try:
+            with jax.numpy_dtype_promotion("standard"):  # the stand-ins' dtypes are not the user's
+                return _graph_of_update(tx, params, examples, given, stand_ins)
+        except _WRONG_ARGUMENTS as error:
+            missing = missing_keywords(error)
+            if not missing:
+                complaints.append(error)
+            more = set(missing or USUAL_KEYWORDS) - stand_ins - set(given)
+            if not more:
+                raise (complaints[0] if complaints else error) from None
+            stand_ins |= more
 
 
 def _graph_of_update(
@@ -156,14 +242,6 @@ def _follow(graph: Graph, param_count: int, state_count: int) -> list[Tags]:
 def _union(tags: Mapping[Value, Tags], values: Sequence[Value]) -> Tags:
     tagged = [tags[value] for value in values if value in tags]
     return tuple(NONE.union(*(each[d] for each in tagged)) for d in range(len(values[0].shape)))
-
-
-def _named_in(leaf: Leaf, numbers: Mapping[Path, int]) -> Iterator[int]:
-    """The parameters whose path is part of this leaf's, the likeliest first."""
-    for end in range(len(leaf.path), -1, -1):
-        for start in range(end + 1):
-            if leaf.path[start:end] in numbers:
-                yield numbers[leaf.path[start:end]]
 
 
 def _by_name(

@@ -20,7 +20,7 @@ from jaxlayout.optim.offload import require_host_memory
 from jaxlayout.optim.parameters import ParamLayouts
 from jaxlayout.optim.shardings import TreeShardings, placed_by_init, state_sharding
 from jaxlayout.optim.staging import is_tracing, mesh_context, shapes_of, staged
-from jaxlayout.optim.state import doubts, observe_state
+from jaxlayout.optim.state import Observer, doubts
 from jaxlayout.optim.update import initial_state, placed_in, sharded_update
 from jaxlayout.trees import Leaf, Path, is_array, known_sharding, leaves_of, like
 
@@ -120,10 +120,16 @@ class Wrapper:
             raise LayoutError(f"tx must be an optax transformation, such as optax.adam(1e-3), not {tx!r}.")
         self.inner = with_labels_as_trees(as_transformation(tx), layouts.table)
         self.layouts, self.every, self.shard_accumulators, self.offload = layouts, every, shard_accumulators, offload
-        self._extra_args = None if extra_args is None else dict(extra_args)
+        self._observer = Observer(self.inner, None if extra_args is None else dict(extra_args))
         self._create = self.inner.init if every == 1 else optax.MultiSteps(self.inner, every).init
         self._observed: dict[Any, TreeShardings] = {}
         self._staged_update = staged(self._update)
+
+    def with_layouts(self, layouts: ParamLayouts, offload: bool = False) -> "Wrapper":
+        """The same optimizer for other layouts of the same parameters. The two share their traces of its update."""
+        other = Wrapper(self.inner, layouts, self.every, self.shard_accumulators, None, offload)
+        other._observer = self._observer
+        return other
 
     def gradient_dims(self, leaves: Sequence[Leaf]) -> list[Dims]:
         """How ``update`` wants each gradient split."""
@@ -136,16 +142,20 @@ class Wrapper:
         shapes = shapes_of(params)
         key = jax.tree.structure(shapes), tuple(jax.tree.leaves(shapes))
         if key not in self._observed:
-            self._observed[key] = self.observe(shapes, self._extra_args, {})
+            self._observed[key] = self.observe(shapes, None, {})
         return self._observed[key]
 
     def observe(
         self, params: Any, extra_args: Mapping[str, Any] | None, placed: Mapping[int, NamedSharding]
     ) -> TreeShardings:
-        """Work out the shardings by tracing one update. Those of the state leaves in ``placed`` are known already."""
+        """Work out the shardings by tracing one update. Those of the state leaves in ``placed`` are known already.
+
+        ``extra_args`` take the place of the wrapper's own.
+        """
+        observer = self._observer if extra_args is None else Observer(self.inner, extra_args)
         layouts, leaves = self.layouts, leaves_of(params)
         of_params, shard_dims, grad_dims = layouts.own(params), layouts.opt_dims(leaves), self.gradient_dims(leaves)
-        inner = observe_state(self.inner, params, shard_dims, layouts.state_mesh, extra_args)
+        inner = observer.state(params, shard_dims, layouts.state_mesh)
         state, state_leaves = inner.shapes, inner.leaves
         if self.every > 1:
             state = shapes_of(jax.eval_shape(self._create, params))

@@ -142,3 +142,23 @@ def test_a_wrapper_inside_another_transformation(name, explicit, options):
     pairs = [(x, s) for x, s in zip(jax.tree.leaves(made), jax.tree.leaves(said), strict=True) if x.ndim]
     assert all(x.sharding.is_equivalent_to(sharding, 2) for x, sharding in pairs)
     assert any(sharding.shard_shape((256, 256))[0] < 256 for _, sharding in pairs)
+
+
+def test_an_error_that_is_not_about_shapes_or_keywords_is_not_retried():
+    calls = []
+
+    def update(*_):
+        calls.append(1)
+        raise RuntimeError("a slip")
+
+    with pytest.warns(LayoutWarning, match="RuntimeError: a slip"):
+        specs(optax.GradientTransformation(optax.adam(1e-3).init, update))
+    assert len(calls) == 1
+
+
+def test_an_update_that_takes_only_its_own_keywords():
+    def update(grads, state, params=None, *, scale):
+        return grads, jax.tree.map(lambda g: scale * g.T, grads)
+
+    tx = optax.GradientTransformationExtraArgs(lambda p: jax.tree.map(lambda x: jnp.zeros(x.shape[::-1]), p), update)
+    assert specs(tx)["x"] == P("b", "a")
