@@ -23,6 +23,11 @@ def bind(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
     return primitive.bind(*functions, *args, **keywords)
 
 
+def are_of_one_trace(x: Any, tracer: Any) -> bool:
+    """Whether ``x`` is a tracer of the same trace as ``tracer``. JAX does not say when a trace has ended."""
+    return isinstance(x, jax.core.Tracer) and x._trace is tracer._trace
+
+
 def manual_axes(params: dict[str, Any]) -> frozenset[str]:
     """The mesh axes that a ``shard_map`` equation makes manual."""
     return frozenset(params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"])
