@@ -9,8 +9,8 @@ from jaxlayout import compat
 from jaxlayout.costs.hlo.collectives import Collective
 from jaxlayout.costs.hlo.module import Instruction, Module, Site
 from jaxlayout.costs.measure import Program
-from jaxlayout.gradients.passes.accumulation import LOOP_SCOPE
-from jaxlayout.gradients.passes.collectives.rewrite import GATHER_SCOPE, REDUCE_SCOPE
+from jaxlayout.graph.jaxpr import LOOP
+from jaxlayout.graph.nodes import GATHER, REDUCE
 from jaxlayout.graph.rules import PRODUCTS
 
 
@@ -33,15 +33,15 @@ def repeats(program: Program) -> Iterator[Repeat]:
         trips = program.module.trips(loop) if loop else None
         # A TPU's reduce-scatter is a fusion, which has the name in place of the collective inside it.
         names = " ".join(x.scope for x in (run.site.instruction, *run.site.callers))
-        found = re.search(rf"({GATHER_SCOPE}|{REDUCE_SCOPE})\S*/shard_map", names)
+        found = re.search(rf"({GATHER}|{REDUCE})\S*/shard_map", names)
         if found and trips and trips > 1:
-            yield Repeat(collective, found[1] == GATHER_SCOPE, trips)
+            yield Repeat(collective, found[1] == GATHER, trips)
 
 
 def _microbatch_loop(site: Site) -> Site | None:
     while site.callers:
         site = site.caller
-        if site.instruction.opcode == "while" and site.instruction.scope.endswith(f"{LOOP_SCOPE}/while"):
+        if site.instruction.opcode == "while" and site.instruction.scope.endswith(f"{LOOP}/while"):
             return site
     return None
 

@@ -165,24 +165,5 @@ def _check_rows(leaves: Sequence[Leaf], microbatches: int, mesh: AnyMesh, axes: 
         )
 
 
-def split_microbatches(x: jax.Array, microbatches: int, mesh: AnyMesh, dims: Dims) -> jax.Array:
-    """Reshape ``(rows, ...)`` to ``(microbatches, rows // microbatches, ...)``, leaving each row on its device.
-
-    With four rows, two devices and two micro-batches, the devices hold ``[a, b]`` and ``[c, d]``. The micro-batches
-    are then ``[a, c]`` and ``[b, d]``.
-    """
-    devices, rest = specs.devices_on(mesh, dims[0]), x.shape[1:]
-    each = x.shape[0] // microbatches
-    by_device = specs.pin(x, dims, mesh).reshape(devices, microbatches, each // devices, *rest)
-    return specs.pin(jnp.swapaxes(by_device, 0, 1).reshape(microbatches, each, *rest), ((), *dims), mesh)
-
-
 def is_key(x: Any) -> bool:
     return is_traced(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def split_key(key: jax.Array, microbatches: int) -> jax.Array:
-    """One key, or array of keys, for each micro-batch."""
-    if key.ndim:
-        return jax.vmap(lambda one: split_key(one, microbatches), out_axes=1)(key)
-    return jax.random.split(key, microbatches)

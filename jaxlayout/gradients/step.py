@@ -1,4 +1,4 @@
-"""One call of the gradient function: trace one micro-batch, rewrite it, and run it for all of them."""
+"""One call of the gradient function: trace the gradient, put it through the passes, and run the result."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,23 +9,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.errors import LayoutError
-from jaxlayout.gradients.batch import BatchLayout, split_key, split_microbatches
+from jaxlayout.gradients.batch import BatchLayout
+from jaxlayout.gradients.context import Context, Target
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.passes.accumulation import accumulate
-from jaxlayout.gradients.passes.collectives.obstacles import warn_of_obstacles
-from jaxlayout.gradients.passes.collectives.reductions import Target
-from jaxlayout.gradients.passes.collectives.rewrite import Rewrite
-from jaxlayout.gradients.passes.loop import Inputs, Outputs, wide
+from jaxlayout.gradients.passes.remat import has_checkpoint
+from jaxlayout.gradients.pipeline import run_passes
 from jaxlayout.gradients.tracing import (
     Flattened,
     Traced,
     divide_or_zero,
-    quotient_cotangents,
     trace_gradient,
 )
 from jaxlayout.graph.calls import is_traced, is_trainable
-from jaxlayout.graph.jaxpr import Graph, Value
-from jaxlayout.graph.subgraphs import pruned
+from jaxlayout.graph.jaxpr import Value
+from jaxlayout.graph.nodes import Outputs, wide
+from jaxlayout.graph.walk import replay
 from jaxlayout.layout import specs
 from jaxlayout.layout.memory_kinds import is_on_host, to_device, to_host
 from jaxlayout.layout.mesh import parts_of
@@ -97,31 +95,29 @@ class GradientStep:
     ) -> tuple[Any, list[Any], list[Any], list[Any]]:
         """The value, the gradients, aux and the last state, on Auto axes."""
         layouts, graph, count = self.wrapper.layouts, traced.graph, self.microbatches
-        mesh, own_dims = layouts.state_mesh, [tuple(layouts.dims(leaf)) for leaf in leaves]
         weights = [self._fetched(x, leaf) for x, leaf in zip(weights, leaves, strict=True)]
-        sliced = [split_microbatches(x, count, layouts.mesh, dims) for x, dims in zip(rows, batch.leaves, strict=True)]
-        sliced += [split_key(x, count) if count > 1 else x[None] for x in keys]
         state = [
             x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(state, traced.state_dtypes, strict=True)
         ]
-
-        row_values = graph.inputs[len(graph.inputs) - len(sliced) - len(state) :]
-        row_dims = [tuple(parts_of(axes, mesh) for axes in dims) for dims in batch.leaves]
-        rewritten = functools.partial(
-            Rewrite,
-            weights=dict(zip(graph.inputs, own_dims, strict=False)),
-            batch=dict(zip(row_values, row_dims, strict=False)),
+        mesh, terms = layouts.state_mesh, 2 if self.form.weighted else 1
+        targets = *map(_scalar_target, graph.outputs[:terms]), *self._targets([leaves[i] for i in traced.summed])
+        context = Context(
             mesh=mesh,
+            weights=tuple(tuple(layouts.dims(leaf)) for leaf in leaves),
+            batch=tuple(tuple(parts_of(axes, mesh) for axes in dims) for dims in batch.leaves),
+            row_axes=parts_of(batch.rows, mesh),
+            targets=targets,
+            keys=len(keys),
+            state=len(state),
+            microbatches=count,
+            weighted=self.form.weighted,
             layered=self.layered,
+            has_checkpoint=bool(self.remat) or has_checkpoint(graph),
         )
-        terms = 2 if self.form.weighted else 1
-        targets = [*map(_scalar_target, graph.outputs[:terms]), *self._targets([leaves[i] for i in traced.summed])]
-        inputs = Inputs(weights, sliced, state)
-        if self.form.weighted and count > 1:
-            inputs = inputs._replace(shared=weights + self._cotangents(graph, inputs, rewritten))
-        program = rewritten(graph, targets=targets)
-        warn_of_obstacles(program, count)
-        results = accumulate(program, inputs, count, suggest_remat=not self.remat)
+        outputs = replay(run_passes(graph, context), weights + rows + keys + state)
+        results = Outputs.of(outputs, len(targets), len(state))
+        if count == 1:
+            results = results._replace(stacked=[jnp.asarray(x)[None] for x in results.stacked])
 
         (total, *weight), sums = results.summed[:terms], results.summed[terms:]
         if self.form.weighted:
@@ -133,23 +129,6 @@ class GradientStep:
         grads = {i: x.astype(leaves[i].value.dtype) for i, x in zip(traced.summed, sums, strict=True)}
         grads |= {i: x.max(0) for i, x in zip(traced.overwritten, results.stacked, strict=False)}
         return value, [grads[i] for i in sorted(grads)], results.stacked[len(traced.overwritten) :], results.state
-
-    def _cotangents(self, graph: Graph, inputs: Inputs, rewritten: Callable[..., Rewrite]) -> list[Any]:
-        """The cotangents of a weighted loss's sum and weight, from a first pass over the micro-batches.
-
-        That pass computes only what it must. For a weight that counts the batch's real tokens, it runs no layer.
-        """
-        (total, weight), state = graph.outputs[:2], graph.outputs[len(graph.outputs) - len(inputs.state) :]
-        of_total, of_weight = graph.inputs[len(inputs.shared) :][:2]
-        needs_total = _reads(pruned(graph, graph.outputs), [of_weight])
-        terms = [weight, total] if needs_total else [weight]
-        state_inputs = graph.inputs[len(graph.inputs) - len(inputs.state) :]
-        first_pass = pruned(graph, terms + (state if _reads(pruned(graph, terms), state_inputs) else state_inputs))
-        unused = [jnp.zeros((), of_total.dtype)] * 2
-        program = rewritten(first_pass, targets=list(map(_scalar_target, terms)))
-        sums = accumulate(program, inputs._replace(shared=inputs.shared + unused), self.microbatches).summed
-        cotangents = quotient_cotangents(sums[1] if needs_total else unused[0], sums[0])
-        return [x.astype(of_total.dtype) for x in cotangents]
 
     def _targets(self, leaves: Sequence[Leaf]) -> list[Target]:
         found = []
@@ -195,7 +174,3 @@ class GradientStep:
 
 def _scalar_target(value: Value) -> Target:
     return Target("the loss", (), (), wide(value.dtype))
-
-
-def _reads(graph: Graph, values: Sequence[Value]) -> bool:
-    return not {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}.isdisjoint(values)

@@ -11,10 +11,10 @@ from jax.sharding import NamedSharding
 from jaxlayout.errors import LayoutError, warn
 from jaxlayout.gradients.batch import BatchLayout, has_rows, is_key
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.passes.loop import wide
 from jaxlayout.gradients.passes.remat import rematerialised
 from jaxlayout.graph.calls import ALL_NUMBERS, Static, flatten, is_traced, is_trainable
 from jaxlayout.graph.jaxpr import Graph, trace
+from jaxlayout.graph.nodes import wide
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.interop.modules import is_overwritten
 from jaxlayout.layout import specs
@@ -61,7 +61,7 @@ def _replaced(tree: Any, places: Sequence[int], values: Sequence[Any]) -> Any:
 @dataclass(frozen=True)
 class Traced:
     graph: Graph
-    """From (weights, cotangents, rows, keys, state) to (terms, gradients, overwritten leaves, aux, the next state).
+    """From (weights, rows, keys, state, cotangents) to (terms, gradients, overwritten leaves, aux, the next state).
 
     The cotangents are those of a weighted loss's sum and weight. With one micro-batch the graph finds them itself.
     """
@@ -112,7 +112,7 @@ def trace_gradient(
         carried = [*map(jnp.asarray, aux)], [*map(jnp.asarray, state)]
         return [value, *(x.astype(wide(x.dtype)) for x in weight)], carried
 
-    def gradient(weights: list[Any], cotangents: list[Any], *others: Any) -> Any:
+    def gradient(weights: list[Any], others: Any, cotangents: list[Any]) -> Any:
         def of_trained(trained: dict[int, Any]) -> Any:
             given = [trained.get(i, x) for i, x in enumerate(weights)]
             return rematerialised(forward, given, *others) if remat else forward(given, *others)
@@ -135,10 +135,10 @@ def trace_gradient(
     keys, state = ([_shape(x, mesh, _typed_dims(x)) for x in group] for group in (flat.keys, flat.state))
     scalar = _shape(jnp.zeros((), jnp.result_type(float)), mesh, [])
     cotangents = [scalar, scalar] if form.weighted and microbatches > 1 else []
-    graph, (*_, next_state) = trace(gradient, weights, cotangents, rows, keys, state)
+    graph, (*_, next_state) = trace(gradient, weights, (rows, keys, state), cotangents)
     if microbatches > 1 and (promoted := _promoted_state(flat, state, next_state, statics[1])):
         state = promoted
-        graph, _ = trace(gradient, weights, cotangents, rows, keys, state)
+        graph, _ = trace(gradient, weights, (rows, keys, state), cotangents)
     if microbatches > 1:
         _warn_of_raw_keys(graph, flat.further_arguments)
     first = 2 if form.weighted else 1

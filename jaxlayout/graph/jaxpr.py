@@ -28,6 +28,9 @@ _T = TypeVar("_T")
 MAX_DEPTH = 64
 """The deepest nesting of calls, loops and branches that is followed."""
 
+LOOP = "microbatches"
+"""The name of the loop in ``nodes.py``, whose body is a ``Graph`` already."""
+
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CALLS = ("jit", "closed_call", "core_call", "call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _VARIABLE = object()
@@ -129,11 +132,15 @@ class Op:
     @property
     def trips(self) -> int:
         """How often the bodies run. A while loop, whose count is unknown, counts once."""
+        if self.name == LOOP:
+            return self.params["loop"].trips
         return self.params["length"] if self.name == "scan" else 1
 
     @property
     def has_effects(self) -> bool:
         """Whether the op must run even if nothing reads its outputs."""
+        if self.name == LOOP:
+            return any(op.has_effects for op in self.bodies[0].ops)
         return any(map(compat.is_side_effect, self._eqn.effects))
 
     @property
@@ -180,13 +187,23 @@ class Op:
             return self.apply(*args)
         calls = [lambda *xs, body=body: list(run(body, list(xs))) for body in self.bodies]
         with self.context():
-            return list(_REBUILD[self.name](self, list(args), *calls))
+            return list(REBUILD[self.name](self, list(args), *calls))
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     """The graph of ``fn`` on the leaves of ``args``, and the tree of its results' shapes."""
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     return _graph(closed, 0, None), shapes
+
+
+def shape_of(value: Value) -> jax.ShapeDtypeStruct:
+    """A value to trace on. On Explicit axes, it has lost the layout in its type."""
+    return jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=value.aval.weak_type)
+
+
+def retraced(graph: Graph, run: Callable[[list[Any]], Sequence[Any]]) -> Graph:
+    """The graph of ``run`` on the inputs of ``graph``."""
+    return trace(lambda *args: list(run(list(args))), *map(shape_of, graph.inputs))[0]
 
 
 def _graph(jaxpr: Any, depth: int, caller: Any) -> Graph:
@@ -220,7 +237,7 @@ def _read(closed: Any, inputs: list[Value], ops: list[Op], depth: int, caller: A
             results = [Value(var.aval) for var in eqn.outvars]
             ops.append(op := Op(name, eqn.params, operands, results, eqn, origin))
             inside = origin.replace(name_stack=source_info_util.new_name_stack())
-            op.bodies = [_graph(body, depth + 1, inside) for body in _bodies(op)]
+            op.bodies = [op.params["body"]] if name == LOOP else [_graph(x, depth + 1, inside) for x in _bodies(op)]
             if op.bodies:
                 _connect(op)
         values.update(zip(eqn.outvars, results, strict=True))
@@ -283,6 +300,8 @@ def _connect(op: Op) -> None:
     if op.name == "scan":
         constants, carried = scan_groups(op)
         op.carries = _links(body.outputs[:carried], body.inputs[constants : constants + carried])
+    elif op.name == LOOP:
+        op.carries = _links(op.params["loop"].outputs(body.outputs).state, op.params["loop"].inputs(body.inputs).state)
 
 
 def _scan(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
@@ -325,7 +344,7 @@ def _shard_map(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> Seque
     return jax.shard_map(lambda *xs: tuple(body(*xs)), axis_names=compat.manual_axes(op.params), **options)(*args)
 
 
-_REBUILD: dict[str, Callable[..., Sequence[Any]]] = {
+REBUILD: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(_CALLS, lambda op, args, body: body(*args)),
     "cond": lambda op, args, *branches: jax.lax.switch(args[0], branches, *args[1:]),
     "jit": _jit,
@@ -335,3 +354,4 @@ _REBUILD: dict[str, Callable[..., Sequence[Any]]] = {
     "shard_map": _shard_map,
     "while": _while,
 }
+"""For each op with bodies, how to make it again from its operands and a function for each body."""

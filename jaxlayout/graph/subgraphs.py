@@ -1,10 +1,11 @@
-"""Parts of a graph, as graphs of their own. They share their ops and values with the whole."""
+"""Parts of a graph, as graphs of their own. All but a copy share their ops and values with the whole."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import jax
 
-from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
 
 
 def subgraph(ops: Sequence[Op], outputs: Sequence[Value], *, takes_constants: bool = False) -> Graph:
@@ -41,6 +42,34 @@ def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
     if any(op.has_effects for op in ops):
         ops = needed_ops(with_effects=True)
     return Graph(graph.inputs, ops, list(outputs))
+
+
+def copied(graph: Graph, given: Mapping[Value, Value]) -> Graph:
+    """``graph`` with new ops and values, which an analysis tells from the old. ``given`` has some of the new values."""
+    new = dict(given)
+
+    def values(old: Sequence[Value]) -> list[Value]:
+        return [new.get(value) or new.setdefault(value, dataclasses.replace(value)) for value in old]
+
+    def links(old: Sequence[Link]) -> list[Link]:
+        return [Link(*values([link.source]), *values([link.target]), link.shift) for link in old]
+
+    def copy(old: Graph) -> Graph:
+        ops = [
+            dataclasses.replace(
+                op,
+                inputs=values(op.inputs),
+                outputs=values(op.outputs),
+                bodies=list(map(copy, op.bodies)),
+                entries=links(op.entries),
+                carries=links(op.carries),
+                exits=links(op.exits),
+            )
+            for op in old.ops
+        ]
+        return Graph(values(old.inputs), ops, values(old.outputs))
+
+    return copy(graph)
 
 
 def readers_of(graph: Graph) -> dict[Value, list[Op]]:

@@ -1,4 +1,4 @@
-"""Adding gradients straight into their accumulators.
+"""Running a graph once for each piece, and adding its gradients straight into their accumulators.
 
 ``total + gradient`` first builds the whole gradient. For a matmul the compiler fuses that away, but not for an
 embedding, whose few rows are scattered into zeros, or for scanned layers, which are stacked into a second copy of the
@@ -13,11 +13,36 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups, scan_options, stacked_outputs
+from jaxlayout.graph.nodes import Inputs, Outputs, wide
 from jaxlayout.graph.primitives import permutation
 from jaxlayout.graph.walk import replay
 
 SCATTER_ADDS = ("scatter-add", "scatter_add")
 _SUMS = ("add", "add_any", "sharding_constraint")
+
+
+def sum_over_trips(
+    graph: Graph,
+    inputs: Inputs,
+    summed: int,
+    trips: int,
+    place: Callable[[list[Any]], list[Any]] = list,
+    may_write: Callable[[int, Op, int], bool] = lambda total, op, dim: True,
+    zero: Any = 0,
+) -> Outputs:
+    """Scan ``graph``, adding up its first ``summed`` outputs.
+
+    ``place`` gives the totals their layouts, ``may_write`` is as for ``add_into``, and they start from ``zero``.
+    """
+
+    def add(carry: tuple[list[Any], list[Any]], sliced: list[Any]) -> tuple[Any, list[Any]]:
+        totals, state = carry
+        results = Outputs.of(add_into(graph, [*inputs.shared, *sliced, *state], totals, may_write), summed, len(state))
+        return (place(results.summed), results.state), results.stacked
+
+    zeros = [jnp.full(value.shape, zero, wide(value.dtype)) for value in graph.outputs[:summed]]
+    (totals, state), stacked = jax.lax.scan(add, (place(zeros), inputs.state), inputs.sliced, length=trips)
+    return Outputs(totals, stacked, state)
 
 
 def add_into(

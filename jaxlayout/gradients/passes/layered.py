@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.gradients.passes.loop import Inputs, Outputs, sum_over_trips
-from jaxlayout.gradients.passes.schedule import Schedule, is_gather, is_reduction
+from jaxlayout.gradients.passes.inplace import sum_over_trips
+from jaxlayout.gradients.passes.schedule import Schedule
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
+from jaxlayout.graph.nodes import GATHER, REDUCE, Inputs, Outputs
 from jaxlayout.graph.subgraphs import last_reads, subgraph
 
 
@@ -91,10 +92,10 @@ class _Run:
         def run_once(op: Op) -> None:
             kind = Kind.MEAN if op.outputs and op.outputs[0] in schedule.varying else Kind.SHARED
             xs = [self.convert(read(value), Kind.MEAN) for value in op.inputs]
-            if newest and is_gather(op):  # or the compiler may gather every layer at the start
+            if newest and op.name == GATHER:  # or the compiler may gather every layer at the start
                 xs = jax.lax.optimization_barrier((xs, newest))[0]
             values.update((value, Held(kind, x)) for value, x in zip(op.outputs, op.apply(*xs), strict=True))
-            if is_reduction(op):
+            if op.name == REDUCE:
                 reduced.append(values[op.outputs[0]].array)
 
         def wait_for_reductions(ops: Sequence[Op]) -> None:
@@ -129,7 +130,7 @@ class _Run:
                 wait_for_reductions([op])
                 run = self._scan if op.name == "scan" else self._barrier
                 values.update(zip(op.outputs, run(op, [read(value) for value in op.inputs]), strict=True))
-            elif op in schedule.linear and (is_reduction(op) or any(map(is_mean, op.inputs))):
+            elif op in schedule.linear and (op.name == REDUCE or any(map(is_mean, op.inputs))):
                 if all(value.is_constant or value in values for value in op.inputs):
                     run_once(op)
                 else:

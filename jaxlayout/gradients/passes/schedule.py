@@ -5,36 +5,23 @@ import bisect
 import jax.numpy as jnp
 
 from jaxlayout.errors import listing, warn
-from jaxlayout.gradients.passes.collectives.rewrite import GATHER_SCOPE, REDUCE_SCOPE
-from jaxlayout.gradients.passes.loop import Outputs
 from jaxlayout.graph.analysis.layers import REACH, has_product, narrow_points
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
+from jaxlayout.graph.nodes import REDUCE, Loop, is_collective
+from jaxlayout.graph.refs import is_ref
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.subgraphs import last_reads, pruned
-from jaxlayout.graph.walk import downstream, propagate, spreader, walk
-
-
-def is_gather(op: Op) -> bool:
-    return op.name == "shard_map" and GATHER_SCOPE in op.scope
-
-
-def is_reduction(op: Op) -> bool:
-    return op.name == "shard_map" and REDUCE_SCOPE in op.scope
-
-
-def _collectives_in(op: Op) -> list[Op]:
-    inner = [each for body in op.bodies for each, _ in walk(body)]
-    return [each for each in (op, *inner) if is_gather(each) or is_reduction(each)]
+from jaxlayout.graph.walk import downstream, holds, propagate, spreader, walk
 
 
 class Schedule:
-    """``graph`` maps (shared, sliced, state) to (summed, stacked, state), as for ``sum_over_trips``."""
+    """``graph`` is the body of ``loop``."""
 
-    def __init__(self, graph: Graph, shared: int, summed: int, state: int) -> None:
-        self.graph, self.summed = graph, summed
-        outputs = Outputs.of(graph.outputs, summed, state)
-        following = dict(zip(graph.inputs[len(graph.inputs) - state :], outputs.state, strict=True))
-        early = _found_ahead(graph, graph.inputs[:shared], following)
+    def __init__(self, graph: Graph, loop: Loop) -> None:
+        self.graph, self.summed = graph, loop.summed
+        inputs, outputs = loop.inputs(graph.inputs), loop.outputs(graph.outputs)
+        following = dict(zip(inputs.state, outputs.state, strict=True))
+        early = _found_ahead(graph, inputs.shared, following)
         self.state_ahead: Graph | None = None
         """The recurrence of the state that does not depend on the weights, such as a random stream's counter."""
         if early:
@@ -47,14 +34,10 @@ class Schedule:
         self._spans = self._ordered_spans()
         self.between_stages = self._find_between_stages(graph)
         """Scans over layers, and the barriers before recomputed layers. They take all micro-batches at once."""
-        self.varying = self._find_varying(graph.inputs[shared:])
+        self.varying = self._find_varying(inputs.sliced + inputs.state)
         self.linear: set[Op] = set()
         """Ops whose mean over the micro-batches is the op of its operands' means, and that nothing needs each of."""
         self.needed_each = self._find_needed_each([*outputs.stacked, *outputs.state, *self.carried])
-
-    @property
-    def has_collectives(self) -> bool:
-        return any(map(_collectives_in, self.graph.ops))
 
     def cuts(self, graph: Graph) -> set[int]:
         """Where to end a stage among unrolled layers. Values that are kept for long anyway cost nothing to cut."""
@@ -73,7 +56,7 @@ class Schedule:
             return is_stacked and not is_kept and jnp.issubdtype(value.dtype, jnp.inexact)
 
         # A cut pays only between two collectives, which then need not be held at once.
-        collectives = [at for at, op in enumerate(graph.ops) if is_gather(op) or is_reduction(op)]
+        collectives = [at for at, op in enumerate(graph.ops) if is_collective(op)]
         found, previous = set(), 0
         for point in narrow_points(graph, counts):
             start = max([previous, *breaks[: bisect.bisect_left(breaks, point)][-1:]])
@@ -84,7 +67,7 @@ class Schedule:
         return found
 
     def _ordered_spans(self) -> list[tuple[int, int]]:
-        """The stretches in which one micro-batch must finish before the next starts."""
+        """The runs of ops in which one micro-batch must finish before the next starts."""
         ops = self.graph.ops
         made_at = {y: at for at, op in enumerate(ops) for y in op.outputs}
         first_read = {x: at for at, op in reversed(list(enumerate(ops))) for x in op.inputs}
@@ -97,7 +80,7 @@ class Schedule:
     def _find_between_stages(self, graph: Graph) -> set[Op]:
         found = set()
         for op in graph.ops:
-            is_layers = op.name == "scan" and op.trips and (_collectives_in(op) or _scans_matrices(op))
+            is_layers = op.name == "scan" and op.trips and (holds(op, is_collective) or _scans_matrices(op))
             if op not in self.bound and (is_layers or op.name == "optimization_barrier"):
                 found |= {op, *(self._find_between_stages(op.bodies[0]) if is_layers else ())}
         return found
@@ -126,7 +109,8 @@ class Schedule:
 
     def _find_needed_each(self, sinks: list[Value]) -> set[Value]:
         """The values of which the mean over the micro-batches is not enough."""
-        needed = set(sinks)
+        values = (value for op, _ in walk(self.graph) for value in op.inputs + op.outputs)
+        needed = {*sinks, *(value for value in values if not _has_mean(value))}
         starts = [(link.source, link.target) for op in self.between_stages if op.name == "scan" for link in op.carries]
 
         def on_op(op: Op) -> None:
@@ -147,11 +131,11 @@ class Schedule:
         if op in self.bound or op.has_effects:
             return False
         varying = {i for i, value in enumerate(op.inputs) if value in self.varying}
-        return is_reduction(op) or (not op.bodies and any(varying <= set(group) for group in rule(op).linear))
+        return op.name == REDUCE or (not op.bodies and any(varying <= set(group) for group in rule(op).linear))
 
     def warn_of_bound_collectives(self) -> None:
         for first, final in self._spans:
-            if any(map(_collectives_in, self.graph.ops[first : final + 1])):
+            if any(holds(op, is_collective) for op in self.graph.ops[first : final + 1]):
                 ends = listing(list(dict.fromkeys(self.graph.ops[at].source for at in (first, final))))
                 warn(
                     f"layered cannot reorder the work at {ends}, because a state or an effect there passes from each "
@@ -159,6 +143,11 @@ class Schedule:
                     "micro-batch. Update the state where it is read, outside any scan over layers."
                 )
                 return
+
+
+def _has_mean(value: Value) -> bool:
+    """Keys, integers, booleans and refs have none, even where nothing reads them."""
+    return value.dtype is not None and not is_ref(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _scans_matrices(op: Op) -> bool:

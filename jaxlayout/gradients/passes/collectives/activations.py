@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxlayout.graph.analysis.constraints import outside_shard_map, stated_constraints
 from jaxlayout.graph.analysis.dims import NONE, Tags, factor_tags, follow_dims
-from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value
+from jaxlayout.graph.nodes import loop_of
 from jaxlayout.graph.primitives import out_sharding
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import walk
@@ -44,7 +45,11 @@ class Activations:
 
     def __init__(self, graph: Graph, batch: Mapping[Value, Dims], mesh: AnyMesh) -> None:
         self.mesh, self.constraints = mesh, constraints_on(graph, mesh)
-        self._home = {axis: d for dims in batch.values() for d, axes in enumerate(dims) for axis in axes}
+        batch = {**batch, **_microbatches(graph)}
+        homes = ((d, axis) for dims in batch.values() for d, axes in enumerate(dims) for axis in axes)
+        self._home: dict[str, int] = {}
+        for d, axis in sorted(homes, key=lambda home: home[0]):
+            self._home.setdefault(axis, d)
         self.axes: Axes = tuple(
             sorted((axis for axis in self._home if mesh.shape[axis] > 1), key=self._home.__getitem__)
         )
@@ -111,6 +116,13 @@ class Activations:
                 if minor != source[i]:
                     found[j], found[j + 1] = source[i] - minor, found[j + 1] | minor
         return tuple(found)
+
+
+def _microbatches(graph: Graph) -> dict[Value, Dims]:
+    """What each loop over micro-batches takes of the batch. That is split evenly even if the batch itself is not."""
+    loops = [(loop_of(op), op.bodies[0]) for op, _ in walk(graph) if op.name == LOOP]
+    pairs = (pair for loop, body in loops for pair in zip(loop.inputs(body.inputs).sliced, loop.sliced, strict=True))
+    return {value: dims for value, dims in pairs if any(dims)}
 
 
 def _common_starts(before: tuple[int, ...], after: tuple[int, ...]) -> list[tuple[int, int]]:

@@ -19,7 +19,9 @@ from jaxlayout.gradients.passes.collectives.activations import Activations
 from jaxlayout.gradients.passes.collectives.gathers import is_entered
 from jaxlayout.gradients.passes.collectives.local import is_experts_gradient
 from jaxlayout.graph.analysis.linearity import Groups
-from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
+from jaxlayout.graph.analysis.live import upstream
+from jaxlayout.graph.jaxpr import LOOP, Graph, Link, Op, Value
+from jaxlayout.graph.nodes import loop_of
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import downstream, propagate, spreader, walk
 
@@ -34,13 +36,18 @@ class Terms(NamedTuple):
 
 
 class Deferral:
-    """The values of ``graph`` that stay unreduced over ``axis`` on their way to the ``wanted`` outputs."""
+    """The values of ``graph`` that stay unreduced over ``axis`` on their way to the ``wanted`` outputs.
 
-    def __init__(self, graph: Graph, activations: Activations, axis: str, wanted: Collection[int]) -> None:
+    ``is_early`` says that the axis splits accumulators, so that whole gradients must not pile up in a loop.
+    """
+
+    def __init__(
+        self, graph: Graph, activations: Activations, axis: str, wanted: Collection[int], is_early: bool
+    ) -> None:
         self.graph, self.axis, self._activations = graph, axis, activations
         self.split = activations.split_by(axis)
         """The activations that the axis splits."""
-        self._complete = self._find_complete([v for i, v in enumerate(graph.outputs) if i not in wanted])
+        self._complete = self._find_complete([v for i, v in enumerate(graph.outputs) if i not in wanted], is_early)
         self.unreduced: set[Value] = set()
         self.terms: dict[Op, Terms] = {}
         propagate(graph, self._plan, self._carry, enter=is_entered)
@@ -68,15 +75,29 @@ class Deferral:
         self.terms = {op: terms for op, terms in self.terms.items() if reduced.isdisjoint(op.outputs)}
         self.unreduced -= {*reduced, *outputs}
 
-    def _find_complete(self, outputs: list[Value]) -> set[Value]:
+    def _find_complete(self, outputs: list[Value], is_early: bool) -> set[Value]:
         """The values that something needs reduced. Keeping their terms apart as well would only add traffic."""
-        complete = {*outputs, *self.split}
+        complete, sums = {*outputs, *self.split}, set[Link]()
+        for op in (op for op, _ in walk(self.graph) if op.name == LOOP):
+            exits = loop_of(op).outputs(op.exits)
+            sums.update(exits.summed)
+            complete.update(link.source for link in exits.stacked + exits.state)
+            inputs = loop_of(op).inputs(op.bodies[0].inputs)
+            complete.update(inputs.sliced + inputs.state)
+        if is_early and sums:
+            feeds_batch = upstream(self.graph, self.split)
+            sums = {link for link in sums if link.target in feeds_batch}
+        spread = spreader(complete, backward=True)
+
+        def on_link(link: Link) -> bool:
+            """A sum over micro-batches is reduced once, after its loop."""
+            return link not in sums and spread(link)
 
         def on_op(op: Op) -> None:
             linear = self.passes_terms(op) if complete.isdisjoint(op.outputs) else set()
             complete.update(value for i, value in enumerate(op.inputs) if i not in linear)
 
-        propagate(self.graph, on_op, spreader(complete, backward=True), backward=True, enter=is_entered)
+        propagate(self.graph, on_op, on_link, backward=True, enter=is_entered)
         return complete
 
     def _plan(self, op: Op) -> None:

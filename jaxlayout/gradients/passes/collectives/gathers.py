@@ -16,7 +16,7 @@ import jax
 from jaxlayout.gradients.passes.collectives.activations import Activations
 from jaxlayout.graph.analysis.constraints import outside_shard_map
 from jaxlayout.graph.analysis.dims import NONE, Tags, follow_dims
-from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
+from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value, scan_groups
 from jaxlayout.graph.rules import PRODUCTS, rule
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.layout import specs
@@ -73,7 +73,8 @@ class Gathers:
         self._tags = follow_dims(graph, seeds, enter=outside_shard_map, keep=self._keep)
         self._unknown = downstream(graph, unknown) - self._varying
         self._visit(graph)
-        self._repeat_far_uses(graph)
+        for part in (graph, *(op.bodies[0] for op in graph.ops if op.name == LOOP)):
+            self._repeat_far_uses(part)
 
     def layout(self, value: Value) -> Dims | None:
         """The layout of a weight that data axes split, and None for any other value."""

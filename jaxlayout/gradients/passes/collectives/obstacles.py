@@ -5,18 +5,18 @@ import math
 from jaxlayout.errors import listing, warn
 from jaxlayout.gradients.passes.collectives.deferral import Deferral
 from jaxlayout.gradients.passes.collectives.gathers import is_entered
-from jaxlayout.gradients.passes.collectives.rewrite import Rewrite
+from jaxlayout.gradients.passes.collectives.reductions import Reductions
 from jaxlayout.graph.analysis.live import upstream
-from jaxlayout.graph.jaxpr import Link, Op, Value
+from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
 from jaxlayout.graph.walk import propagate
 from jaxlayout.layout import specs
 
 
-def warn_of_obstacles(program: Rewrite, microbatches: int) -> None:
+def warn_of_obstacles(graph: Graph, reductions: Reductions, microbatches: int) -> None:
     names: dict[str, dict[str, None]] = {}
-    for deferral in program.reductions.deferrals:
+    for deferral in reductions.deferrals:
         causes = _obstacles(deferral)
-        for target, value in zip(program.reductions.targets, program.graph.outputs, strict=False):
+        for target, value in zip(reductions.targets, graph.outputs, strict=False):
             # With one micro-batch, the only loss is that the compiler may all-reduce where it could reduce-scatter.
             is_scattered = deferral.axis in specs.used_axes(target.final) and value.nbytes >= specs.MIN_BYTES
             if value in causes and value.shape and value.nbytes and (microbatches > 1 or is_scattered):

@@ -6,13 +6,16 @@ inside the scan. Over any other data axis it stays unreduced until the end of th
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from jaxlayout.gradients.context import Target
 from jaxlayout.gradients.passes.collectives.activations import Activations
 from jaxlayout.gradients.passes.collectives.deferral import Deferral, Terms
 from jaxlayout.gradients.passes.collectives.gathers import Gathers, is_entered
+from jaxlayout.graph import nodes
 from jaxlayout.graph.analysis.dims import Tags, follow_dims
-from jaxlayout.graph.jaxpr import Graph, Op, Value, stacked_outputs
+from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value, stacked_outputs
+from jaxlayout.graph.nodes import Total, loop_of
 from jaxlayout.graph.rules import is_elementwise, rule
 from jaxlayout.graph.walk import walk
 from jaxlayout.layout import specs
@@ -22,28 +25,20 @@ from jaxlayout.optim import collectives
 _JOINS = ("concatenate", "pad", "stack")
 
 
-class Target(NamedTuple):
-    """One result to add up over the micro-batches."""
-
-    name: str
-    accumulator: Dims
-    """How its running sum is split."""
-    final: Dims
-    """How the optimizer wants it split."""
-    reduce_dtype: Any
-
-
 class Reductions:
     def __init__(self, graph: Graph, targets: Sequence[Target], activations: Activations, gathers: Gathers) -> None:
         self._mesh, self._axes, self._gathers = activations.mesh, activations.axes, gathers
         self._results = graph.outputs[: len(targets)]
         wanted = {i for i, value in enumerate(self._results) if 0 not in value.shape}
-        self.deferrals = [Deferral(graph, activations, axis, wanted) for axis in self._axes]
+        early_axes = {axis for target in targets for axis in specs.used_axes(target.accumulator)}
+        self.deferrals = [Deferral(graph, activations, axis, wanted, axis in early_axes) for axis in self._axes]
         self._tags = self._follow_back(graph)
         self.targets = self._with_whole_layers(graph, targets)
+        sums = [value for op, _ in walk(graph) if op.name == LOOP for value in loop_of(op).outputs(op.exits).summed]
         for deferral in self.deferrals:
             pairs = zip(self._results, self.targets, strict=True)
             if early := [value for value, target in pairs if deferral.axis in specs.used_axes(target.accumulator)]:
+                early += [link.source for link in sums if self._is_early(deferral.axis, link.target)]
                 deferral.reduce_early(early, functools.partial(self._needing_reduced, deferral.axis))
 
     def axes(self, value: Value) -> Axes:
@@ -66,7 +61,35 @@ class Reductions:
         lost = tuple(axis for axis in summed if axis in specs.used_axes(target.accumulator))
         after = tuple(specs.split_further(after, value.shape, self._mesh, lost, range(len(after)))[0])
         before = specs.without(after, summed)
-        return collectives.reduce_scatter(x, have, summed, before, after, self._mesh, target.reduce_dtype, in_loop=True)
+
+        def run(x: Any) -> Any:
+            return collectives.reduce_scatter(x, have, summed, before, after, self._mesh, target.reduce_dtype, True)
+
+        return nodes.collective(nodes.REDUCE, x, [*(self._mesh.shape[axis] for axis in keep), *value.shape], run)
+
+    def total(self, value: Value, terms: Axes) -> Total:
+        """How to hold the running sum that ends as ``value``, unreduced over ``terms``."""
+        if value not in self._results:
+            return Total(terms, tuple(None for _ in value.shape))
+        target = self.targets[self._results.index(value)]
+        if not terms and specs.used_axes(target.accumulator).isdisjoint(self._axes):
+            # What is reduced in every micro-batch anyway might as well be kept in the smaller layout.
+            return Total(terms, target.final)
+        return Total(terms, target.accumulator)
+
+    def finish(self, number: int, x: Any) -> Any:
+        """One of the targets, reduced over every axis and in its final layout."""
+        value, target, mesh = self._results[number], self.targets[number], self._mesh
+        if terms := self.axes(value):
+            have, want = target.accumulator, target.final
+            x = specs.constrain(x, specs.sharding_of(mesh, [*((axis,) for axis in terms), *have]))
+            further = tuple(axis for axes in want for axis in axes if axis not in specs.used_axes(have))
+            if specs.without(want, further) != have:  # the accumulator splits other dimensions than the optimizer does
+                want = tuple(specs.split_further(have, value.shape, mesh, further, range(len(have)))[0])
+            x = collectives.reduce_scatter(x, terms, terms, have, want, mesh, target.reduce_dtype)
+        elif not specs.used_axes(target.accumulator).isdisjoint(self._axes):
+            x = specs.constrain(x, specs.sharding_of(mesh, target.accumulator))
+        return specs.constrain(x, specs.sharding_of(mesh, target.final))
 
     def _follow_back(self, graph: Graph) -> dict[Value, Tags]:
         """For each dimension of each unreduced value, the (target, dimension) pairs that it ends in."""
@@ -127,13 +150,15 @@ class Reductions:
             found.append(target if stuck else target._replace(accumulator=tuple(dims)))
         return found
 
+    def _is_early(self, axis: str, value: Value) -> bool:
+        target = self._target(value)
+        return target is not None and axis in specs.used_axes(target.accumulator)
+
     def _needing_reduced(self, axis: str, op: Op) -> list[Value]:
         """The op's results that must not be made unreduced, because that would take a whole accumulator's memory."""
-
-        def is_early(value: Value) -> bool:
-            target = self._target(value)
-            return target is not None and axis in specs.used_axes(target.accumulator)
-
+        is_early = functools.partial(self._is_early, axis)
+        if op.name == LOOP:
+            return list(filter(is_early, op.outputs))
         if op.name == "scan":
             return [value for value in stacked_outputs(op) if is_early(value)]
         if not op.outputs or not is_early(result := op.outputs[0]):

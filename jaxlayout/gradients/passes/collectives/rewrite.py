@@ -1,10 +1,10 @@
-"""One micro-batch's gradient program, with every collective on the data axes decided.
+"""The gradient's graph, with every collective on the data axes decided.
 
 Activations are pinned to the batch's split, split weights are gathered where they are used, and gradients stay
 unreduced until an accumulator needs them reduced. The model axes are left to the compiler.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,22 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxlayout.gradients.context import Context
 from jaxlayout.gradients.passes.collectives import local, unreduced
 from jaxlayout.gradients.passes.collectives.activations import Activations
 from jaxlayout.gradients.passes.collectives.gathers import Gather, Gathers, is_entered
-from jaxlayout.gradients.passes.collectives.reductions import Reductions, Target
+from jaxlayout.gradients.passes.collectives.obstacles import warn_of_obstacles
+from jaxlayout.gradients.passes.collectives.reductions import Reductions
 from jaxlayout.gradients.passes.compiler_faults import crops, holds_fault, padded_and_sliced, steered
-from jaxlayout.graph import explicit
-from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups, stacked_outputs
+from jaxlayout.graph import explicit, nodes
+from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value, retraced, scan_groups, stacked_outputs
 from jaxlayout.graph.primitives import out_sharding
 from jaxlayout.graph.rules import PRODUCTS, rule
 from jaxlayout.graph.walk import replay
 from jaxlayout.layout import specs
-from jaxlayout.layout.specs import AnyMesh, Axes, Dims
+from jaxlayout.layout.specs import Axes
 from jaxlayout.optim import collectives
-
-GATHER_SCOPE, REDUCE_SCOPE = "gather_weight", "reduce_gradient"
-"""The name scopes of the collectives, by which a profile and the layered schedule find them."""
 
 _PINNED = (*PRODUCTS, "gather")
 """Only an op that reads a weight can tempt the compiler to split an activation another way."""
@@ -42,35 +41,37 @@ class _Scope:
     """The activation that the last gathered weight met."""
 
 
-class Rewrite:
-    """``graph``, whose first outputs are the ``targets``. Call it where every mesh axis is Auto."""
+def insert_collectives(graph: Graph, context: Context) -> Graph:
+    """The targets come out reduced, in their final layouts. Call it where every mesh axis is Auto."""
+    rewrite = _Rewrite(graph, context)
+    warn_of_obstacles(graph, rewrite.reductions, context.microbatches)
 
-    def __init__(
-        self,
-        graph: Graph,
-        weights: Mapping[Value, Dims],
-        batch: Mapping[Value, Dims],
-        targets: Sequence[Target],
-        mesh: AnyMesh,
-        layered: int = 1,
-    ) -> None:
-        self.graph, self.mesh, self.layered = graph, mesh, layered
-        self.activations = Activations(graph, batch, mesh)
+    def run(args: list[Any]) -> list[Any]:
+        results, count = rewrite.replay(graph, args), len(context.targets)
+        return [*map(rewrite.reductions.finish, range(count), results), *results[count:]]
+
+    return retraced(graph, run)
+
+
+class _Rewrite:
+    """An unreduced value has a leading dimension for each of ``reductions.axes(value)``."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.mesh, self.layered, weights = context.mesh, context.layered, context.weights_of(graph)
+        self.activations = Activations(graph, context.batch_of(graph), self.mesh)
         varying = [value for value in graph.inputs if value not in weights]
-        self.gathers = Gathers(graph, weights, varying, self.activations, layered)
-        self.reductions = Reductions(graph, targets, self.activations, self.gathers)
+        self.gathers = Gathers(graph, weights, varying, self.activations, self.layered)
+        self.reductions = Reductions(graph, context.targets, self.activations, self.gathers)
 
-    def __call__(self, args: Sequence[Any]) -> list[Any]:
-        """The graph's outputs. Each has a leading dimension for each of ``reductions.axes(output)``."""
-        return self._replay(self.graph, args)
-
-    def _replay(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+    def replay(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         scope = _Scope()
         return replay(graph, args, lambda op, xs: self._run(op, xs, scope))
 
     def _run(self, op: Op, args: list[Any], scope: _Scope) -> Sequence[Any]:
         with op.context():
             args = [self._operand(op, i, args, scope) for i in range(len(args))]
+        if op.name == LOOP:
+            return self._run_loop(op, args)
         if is_entered(op) and (self.activations.axes or specs.explicit_axes(self.mesh) or holds_fault(op)):
             results = self._run_nested(op, args)
         else:
@@ -91,8 +92,7 @@ class Rewrite:
             if gather.again and scope.recent and self.layered == 1:
                 # This hides that the gather was done before, and holds it back until one weight before its turn.
                 x = jax.lax.optimization_barrier((x, scope.recent))[0]
-            with jax.named_scope(GATHER_SCOPE):
-                scope.gathered[gather] = self._gather(x, gather)
+            scope.gathered[gather] = nodes.collective(nodes.GATHER, x, jnp.shape(x), lambda x: self._gather(x, gather))
         met = [x for x, value in zip(args, op.inputs, strict=True) if value in self.activations]
         scope.recent = sorted(met, key=jnp.size)[:1] or scope.recent
         return scope.gathered[gather]
@@ -168,7 +168,7 @@ class Rewrite:
             with op.context():
                 return [padded_and_sliced(op, *args)]
         if op.name == "while" and (specs.explicit_axes(self.mesh) or holds_fault(op)):
-            return op.rebuild(args, self._replay)
+            return op.rebuild(args, self.replay)
         if not specs.explicit_axes(self.mesh):
             return op.apply(*args)
         return list(map(explicit.without_type, explicit.run_untyped(op, args, self.mesh)))
@@ -183,6 +183,16 @@ class Rewrite:
             return x
         dims = [None if axes is None else tuple(axis for axis in axes if axis not in terms) for axes in asked]
         return specs.constrain_open(x, [*((axis,) for axis in terms), *dims], self.mesh)
+
+    def _run_loop(self, op: Op, args: list[Any]) -> list[Any]:
+        """Rebuild a loop over micro-batches, whose sums may be unreduced."""
+        (body,), loop = op.bodies, nodes.loop_of(op)
+        forms = self._forms(body.outputs)
+        totals = tuple(map(self.reductions.total, loop.outputs(op.outputs).summed, forms))
+        with op.context():
+            args = self._convert(op.inputs, args, self._forms(op.inputs), self._forms(body.inputs))
+            results = nodes.rebuild_loop(op, args, lambda *xs: self.replay(body, xs), totals=totals)
+            return self._convert(op.outputs, results, forms, self._forms(op.outputs))
 
     def _run_nested(self, op: Op, args: list[Any]) -> list[Any]:
         """Rebuild a loop, branch or call, whose inputs and outputs may be unreduced."""
@@ -202,7 +212,7 @@ class Rewrite:
                 xs = list(map(self._as_asked, body.inputs, xs, self._forms(body.inputs)))
             elif op.name == "scan":
                 xs = list(map(self._pinned, body.inputs, xs))
-            return self._convert(body.outputs, self._replay(body, xs), self._forms(body.outputs), outs)
+            return self._convert(body.outputs, self.replay(body, xs), self._forms(body.outputs), outs)
 
         with op.context():
             args = self._convert(op.inputs, args, self._forms(op.inputs), ins)
@@ -232,7 +242,6 @@ class Rewrite:
         for value, x, old, new in zip(values, xs, have, want, strict=True):
             kept = tuple(axis for axis in old if axis in new)
             if kept != old:
-                with jax.named_scope(REDUCE_SCOPE):
-                    x = self.reductions.reduce(value, x, old, kept)
+                x = self.reductions.reduce(value, x, old, kept)
             converted.append(unreduced.spread(x, kept, new, self.mesh))
         return converted

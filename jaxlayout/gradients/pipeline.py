@@ -1,0 +1,47 @@
+"""What happens to a loss, in order.
+
+``tracing.py`` traces the loss once, puts in the checkpoints that ``remat`` asks for, and has JAX differentiate it. The
+result is one graph of the forward and backward passes. Each pass below then takes a graph, and gives one that computes
+the same thing. A pass with nothing to do gives back the graph that it got.
+
+``JAXLAYOUT_DUMP_TO=folder`` writes the graph there after each pass that changes it. ``JAXLAYOUT_VERIFY=1``, which the
+tests set, checks it.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from jaxlayout.gradients.context import Context
+from jaxlayout.gradients.passes.collectives.rewrite import insert_collectives
+from jaxlayout.gradients.passes.loops import schedule_loops
+from jaxlayout.gradients.passes.lowering import lower_collectives
+from jaxlayout.gradients.passes.microbatches import repeat_for_microbatches
+from jaxlayout.graph import printer, verifier
+from jaxlayout.graph.jaxpr import Graph
+
+Pass = Callable[[Graph, Context], Graph]
+
+PASSES: tuple[Pass, ...] = (
+    repeat_for_microbatches,  # a graph of one micro-batch becomes a loop over them
+    insert_collectives,  # gather split weights where they are used, and reduce gradients as late as memory allows
+    schedule_loops,  # loops over micro-batches become scans, in the layered order if that is asked for
+    lower_collectives,  # gathers and reductions become shard_maps, and only plain JAX is left
+)
+
+
+def run_passes(graph: Graph, context: Context, passes: Sequence[Pass] = PASSES) -> Graph:
+    _inspect(graph, "0-traced")
+    for number, transform in enumerate(passes, 1):
+        graph, before = transform(graph, context), graph
+        if graph is not before:
+            _inspect(graph, f"{number}-{transform.__name__}")
+    return graph
+
+
+def _inspect(graph: Graph, name: str) -> None:
+    if folder := os.environ.get("JAXLAYOUT_DUMP_TO"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{name}.txt").write_text(printer.text(graph, sources=True) + "\n", "utf-8")
+    if os.environ.get("JAXLAYOUT_VERIFY") and (found := verifier.faults(graph)):
+        raise AssertionError(f"After {name}: {found[0]}.")
