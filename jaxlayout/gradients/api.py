@@ -33,6 +33,7 @@ def value_and_grad(
     reduce_dtype: Any = None,
     remat: bool = False,
     layered: bool | int = False,
+    whole_batch: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
     """``f(params, batch, *args)``: the mean over micro-batches of ``jax.value_and_grad(loss)``, in ``tx``'s layout.
 
@@ -59,6 +60,9 @@ def value_and_grad(
         remat: Recompute each layer in the backward pass, as ``jax.checkpoint`` round it would.
         layered: Run each layer for all micro-batches, or for this many, before the next. A split weight is then
             gathered, and a sharded accumulator's gradient reduced, once for all of them.
+        whole_batch: Give ``jax.value_and_grad(loss)`` of the whole batch, whatever the loss does with its rows.
+            ``microbatches`` then only bounds the memory: keys are not split, state and aux are the whole batch's,
+            and any number of rows will do.
     """
     if not callable(loss):
         raise LayoutError(f"loss must be a function of (params, batch), not {brief(loss)}. Pass it uncalled.")
@@ -74,14 +78,16 @@ def value_and_grad(
     row_axes = None if batch_axes is None else named_axes("batch_axes", batch_axes, layouts.mesh)
     form = LossForm(bool(has_aux), bool(has_state), bool(weighted))
     dtype, together = checked_reduce_dtype(reduce_dtype), _layered(layered, count)
-    step = GradientStep(wrapper, form, count, bool(shard_accumulators), dtype, _remat(remat), together)
+    step = GradientStep(
+        wrapper, form, count, bool(shard_accumulators), dtype, _remat(remat), together, bool(whole_batch)
+    )
     run, has_host_weights = staged(step), any(map(host_kind, layouts.table.values()))
 
     def f(params: Any, batch: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if has_state and not args:
             raise LayoutError("With has_state=True the state comes after the batch: f(params, batch, state, *args).")
         state, args = (args[0], args[1:]) if has_state else (None, args)
-        layout = batch_layout(batch, layouts, count, row_axes, batch_spec)
+        layout = batch_layout(batch, layouts, None if whole_batch else count, row_axes, batch_spec)
         given = Arguments(params, (None, state), None, batch, args, kwargs)
         value, aux, state, grads = on_objects(lambda pure: run(_code_of(loss), pure, layout), given, layouts.table)
         if has_host_weights:  # the CPU programs of jax 0.7 return every array in device memory

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxlayout.errors import LayoutError, listing, warn
+from jaxlayout.errors import LayoutError, brief, listing, warn
 from jaxlayout.graph.calls import is_traced
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import AnyMesh, Axes, Dims
@@ -32,13 +32,16 @@ def has_rows(leaf: Any) -> bool:
 
 
 def batch_layout(
-    batch: Any, layouts: ParamLayouts, microbatches: int, batch_axes: Axes | None, batch_spec: Any
+    batch: Any, layouts: ParamLayouts, microbatches: int | None, batch_axes: Axes | None, batch_spec: Any
 ) -> BatchLayout:
-    """What the keywords say, or else the batch's own sharding, or else a guess. Checked against the batch's sizes."""
+    """What the keywords say, or else the batch's own sharding, or else a guess. Checked against the batch's sizes.
+
+    ``microbatches`` is None if the loss sees the whole batch, when any number of rows will do.
+    """
     mesh, everything = layouts.mesh, leaves_of({"batch": batch})
     leaves = [leaf for leaf in everything if has_rows(leaf.value)]
-    if not leaves and microbatches > 1:
-        raise LayoutError(f"The batch {batch!r} has no arrays to cut into {microbatches} micro-batches.")
+    if not leaves and (microbatches or 1) > 1:
+        raise LayoutError(f"The batch {brief(batch)} has no arrays to cut into {microbatches} micro-batches.")
     if batch_spec is not None:
         pairs = zip(everything, _spec_for_each_leaf(batch_spec, batch), strict=True)
         stated = [_checked(leaf, spec, mesh) for leaf, spec in pairs if has_rows(leaf.value)]
@@ -46,8 +49,9 @@ def batch_layout(
     else:
         stated = [_own_dims(leaf.value, layouts) for leaf in leaves]
         own_rows = next((dims[0] for dims in stated if dims[0]), None)
-        rows = batch_axes if batch_axes is not None else _rows_without_keyword(own_rows, layouts, microbatches)
-    _check_rows(leaves, microbatches, mesh, rows)
+        rows = batch_axes if batch_axes is not None else _rows_without_keyword(own_rows, layouts, microbatches or 1)
+    if microbatches is not None:
+        _check_rows(leaves, microbatches, mesh, rows)
 
     def final(leaf: Leaf, dims: Dims) -> Dims:
         others = tuple(tuple(axis for axis in axes if axis not in rows) for axes in dims[1:])
@@ -153,7 +157,7 @@ def _check_rows(leaves: Sequence[Leaf], microbatches: int, mesh: AnyMesh, axes: 
             raise LayoutError(
                 f"{name} has {rows} rows, which do not divide into {microbatches} micro-batches on each of "
                 f"{devices} devices ({specs.quoted(axes) or 'no data axis'}).\nUse a multiple of {unit} rows, such "
-                f"as {rows + -rows % unit or unit}, or change microbatches. weighted=True makes padding exact. "
+                f"as {rows + -rows % unit or unit}, or pass whole_batch=True, which takes any number. "
                 "An array that is not made of rows goes in a further argument."
             )
     if microbatches > 1 and len(set(fitting.values())) > 1:

@@ -14,16 +14,22 @@ from pathlib import Path
 
 from jaxlayout.gradients.context import Context
 from jaxlayout.gradients.passes.collectives.rewrite import insert_collectives
+from jaxlayout.gradients.passes.cut import cut_batch
 from jaxlayout.gradients.passes.loops import schedule_loops
 from jaxlayout.gradients.passes.lowering import lower_collectives
 from jaxlayout.gradients.passes.microbatches import repeat_for_microbatches
+from jaxlayout.gradients.passes.own_rows import batch_own_rows
+from jaxlayout.gradients.passes.solves import open_solves
 from jaxlayout.graph import printer, verifier
 from jaxlayout.graph.jaxpr import Graph
 
 Pass = Callable[[Graph, Context], Graph]
 
 PASSES: tuple[Pass, ...] = (
-    repeat_for_microbatches,  # a graph of one micro-batch becomes a loop over them
+    open_solves,  # a linear solve becomes its solver's ops, which the analyses can read
+    batch_own_rows,  # x[arange(rows), y] becomes a lookup within each row
+    cut_batch,  # with whole_batch, each region in which rows stay apart becomes a loop over micro-batches
+    repeat_for_microbatches,  # without it, the graph is of one micro-batch, and all of it becomes such a loop
     insert_collectives,  # gather split weights where they are used, and reduce gradients as late as memory allows
     schedule_loops,  # loops over micro-batches become scans, in the layered order if that is asked for
     lower_collectives,  # gathers and reductions become shard_maps, and only plain JAX is left

@@ -44,6 +44,12 @@ class GradientStep:
     remat: bool
     layered: int
     """How many micro-batches go through each layer together."""
+    whole_batch: bool
+
+    @property
+    def calls(self) -> int:
+        """How many times the loss is called, each time on its own part of the batch."""
+        return 1 if self.whole_batch else self.microbatches
 
     def __call__(self, loss: Callable[..., Any], given: Arguments, batch: BatchLayout) -> tuple[Any, Any, Any, Any]:
         """The value, aux, the next state and the gradients."""
@@ -51,7 +57,7 @@ class GradientStep:
         trained = jax.tree.map(lambda x: x if is_trainable(x) else None, given.params)
         layouts.own(trained)
         with mesh_context(layouts.mesh), jax.named_scope(SCOPE):
-            flat = Flattened(given, layouts, self.microbatches)
+            flat = Flattened(given, layouts, self.calls)
             traced = self._trace(loss, given, batch)
             arrays = [leaf.value for leaf in flat.weights], flat.rows, flat.keys, flat.state
             run = functools.partial(self._run, traced, flat.weights, batch)
@@ -72,8 +78,8 @@ class GradientStep:
         layouts = self.wrapper.layouts
 
         def attempt(given: Arguments) -> Traced:
-            flat = Flattened(given, layouts, self.microbatches)
-            return trace_gradient(loss, self.form, flat, layouts, batch, self.microbatches, self.remat)
+            flat = Flattened(given, layouts, self.calls)
+            return trace_gradient(loss, self.form, flat, layouts, batch, self.calls, self.remat)
 
         try:
             return attempt(given)
@@ -94,7 +100,7 @@ class GradientStep:
         state: list[Any],
     ) -> tuple[Any, list[Any], list[Any], list[Any]]:
         """The value, the gradients, aux and the last state, on Auto axes."""
-        layouts, graph, count = self.wrapper.layouts, traced.graph, self.microbatches
+        layouts, graph, count = self.wrapper.layouts, traced.graph, self.calls
         weights = [self._fetched(x, leaf) for x, leaf in zip(weights, leaves, strict=True)]
         state = [
             x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(state, traced.state_dtypes, strict=True)
@@ -109,7 +115,8 @@ class GradientStep:
             targets=targets,
             keys=len(keys),
             state=len(state),
-            microbatches=count,
+            microbatches=self.microbatches,
+            whole_batch=self.whole_batch,
             weighted=self.form.weighted,
             layered=self.layered,
             has_checkpoint=bool(self.remat) or has_checkpoint(graph),

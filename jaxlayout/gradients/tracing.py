@@ -142,7 +142,7 @@ def trace_gradient(
     if microbatches > 1:
         _warn_of_raw_keys(graph, flat.further_arguments)
     first = 2 if form.weighted else 1
-    _drop_last_casts(graph, range(first, first + len(summed)))
+    drop_last_casts(graph, range(first, first + len(summed)))
     return Traced(graph, summed, overwritten, statics[0], statics[1], [x.dtype for x in state])
 
 
@@ -197,7 +197,7 @@ def _promoted_state(flat: Flattened, before: list[Any], after: list[Any], static
     ]
 
 
-def _drop_last_casts(graph: Graph, gradients: range) -> None:
+def drop_last_casts(graph: Graph, gradients: range) -> None:
     """Leave out a gradient's last cast to a narrower parameter, so that it is rounded once, after the sum."""
     casts = {op.outputs[0]: op.inputs[0] for op in graph.ops if op.name == "convert_element_type"}
     for i in gradients:

@@ -15,6 +15,8 @@ from jaxlayout.graph.jaxpr import Op
 from jaxlayout.graph.walk import replay
 from jaxlayout.layout.specs import AnyMesh, constrain, explicit_axes, in_context
 
+CONSTRAINTS = ("reshard", "mesh_cast", "sharding_constraint")
+
 
 def is_sealed(op: Op) -> bool:
     """Whether the op must run as traced, with the layouts that its operands' types had."""
@@ -23,7 +25,7 @@ def is_sealed(op: Op) -> bool:
 
 def run_untyped(op: Op, xs: Sequence[Any], mesh: AnyMesh) -> list[Any]:
     """Apply an op that has no bodies to replay, without the layout that its type gives its result."""
-    if op.name in ("reshard", "mesh_cast", "sharding_constraint"):
+    if op.name in CONSTRAINTS:
         spec = primitives.requested_spec(op)
         with op.context():
             return list(xs) if spec is None else [constrain(xs[0], NamedSharding(in_context(mesh), spec))]

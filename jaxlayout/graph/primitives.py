@@ -129,6 +129,42 @@ def cut_borders(op: Op, axis: int) -> list[tuple[int, int]] | None:
     return None
 
 
+def borders_scaled(op: Op, axis: int, numerator: int, denominator: int) -> dict[str, Any]:
+    """The parameters of a join, split, slice or pad, when every position along ``axis`` is scaled by a fraction."""
+
+    def scaled(sizes: Any) -> tuple[int, ...]:
+        return tuple(size * numerator // denominator for size in sizes)
+
+    def on_axis(entries: Sequence[Any], new: Any) -> tuple[Any, ...]:
+        return *entries[:axis], new, *entries[axis + 1 :]
+
+    if op.name == "slice":
+        return {
+            key: on_axis(op.params[key], scaled(op.params[key])[axis]) for key in ("start_indices", "limit_indices")
+        }
+    if op.name == "pad":
+        return {"padding_config": on_axis(padding(op), scaled(padding(op)[axis]))}
+    return {"sizes": scaled(op.params["sizes"])} if op.name == "split" else {}
+
+
+def counted_dims(op: Op) -> Sequence[int]:
+    """The dimensions of its result along which an ``iota`` counts, or along which one key draws its bits."""
+    if op.name == "random_bits":
+        return range(len(op.inputs[0].shape), len(op.outputs[0].shape))
+    return [op.params["dimension"]] if op.name == "iota" else []
+
+
+def reorders(op: Op) -> bool:
+    """Whether a reshape transposes its operand first."""
+    return op.params["dimensions"] is not None
+
+
+def is_zeros(op: Op) -> bool:
+    source = op.inputs[0] if op.name == "broadcast_in_dim" else None
+    is_literal = source is not None and source.is_constant and not isinstance(source.contents, jax.Array)
+    return bool(source and is_literal and not source.shape and np.asarray(source.contents) == 0)
+
+
 def padding(op: Op) -> Sequence[tuple[int, int, int]]:
     """How much a ``pad`` puts before, after and between the entries of each dimension."""
     return op.params["padding_config"]

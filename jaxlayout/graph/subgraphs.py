@@ -24,7 +24,7 @@ def subgraph(ops: Sequence[Op], outputs: Sequence[Value], *, takes_constants: bo
     return Graph([value for value in read if value not in made and is_input(value)], list(ops), list(outputs))
 
 
-def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
+def pruned(graph: Graph, outputs: Sequence[Value], *, keeps_effects: bool = False) -> Graph:
     """``graph`` with the same inputs, and only the top-level ops that ``outputs`` need.
 
     A ref is written by an op that has no result. So if one op with an effect is needed, they all are.
@@ -38,8 +38,8 @@ def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
                 ops.append(op)
         return ops[::-1]
 
-    ops = needed_ops(with_effects=False)
-    if any(op.has_effects for op in ops):
+    ops = needed_ops(with_effects=keeps_effects)
+    if not keeps_effects and any(op.has_effects for op in ops):
         ops = needed_ops(with_effects=True)
     return Graph(graph.inputs, ops, list(outputs))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxlayout.graph.jaxpr import Graph, Link, Op, Value, retraced
+from jaxlayout.graph.jaxpr import Graph, Link, Op, Value
 
 SEPARATE = ("device_put", "optimization_barrier")
 """Ops whose i-th result depends on their i-th operand alone."""
@@ -109,16 +109,3 @@ def replay(
 def holds(op: Op, chosen: Callable[[Op], bool]) -> bool:
     """Whether the op, or any inside it, is one of the ``chosen``."""
     return chosen(op) or any(holds(inner, chosen) for body in op.bodies for inner in body.ops)
-
-
-def rewritten(graph: Graph, chosen: Callable[[Op], bool], run: Callable[[Op, list[Any]], Sequence[Any]]) -> Graph:
-    """The graph with ``run(op, inputs)`` for each of the ``chosen`` ops, at any depth; itself, if it has none."""
-
-    def visit(op: Op, xs: list[Any]) -> Sequence[Any]:
-        if chosen(op):
-            return run(op, xs)
-        return op.rebuild(xs, lambda body, ys: replay(body, ys, visit)) if holds(op, chosen) else op.apply(*xs)
-
-    if not any(holds(op, chosen) for op in graph.ops):
-        return graph
-    return retraced(graph, lambda args: replay(graph, args, visit))

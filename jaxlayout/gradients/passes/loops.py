@@ -15,15 +15,16 @@ from jaxlayout.gradients.passes.schedule import Schedule
 from jaxlayout.graph import nodes
 from jaxlayout.graph.jaxpr import LOOP, Graph, Op, retraced
 from jaxlayout.graph.nodes import Inputs, Loop, Outputs
-from jaxlayout.graph.walk import holds, replay, rewritten
+from jaxlayout.graph.replace import replaceable, replaced
+from jaxlayout.graph.walk import holds, replay
 from jaxlayout.layout import specs
 
 
 def schedule_loops(graph: Graph, context: Context) -> Graph:
-    return rewritten(graph, lambda op: op.name == LOOP, functools.partial(_run, context))
+    return replaced(graph, {op: functools.partial(_run, context, op) for op in replaceable(graph, [LOOP])})
 
 
-def _run(context: Context, op: Op, args: list[Any]) -> list[Any]:
+def _run(context: Context, op: Op, *args: Any) -> list[Any]:
     (body,), loop = op.bodies, nodes.loop_of(op)
     data_axes = specs.used_axes(axes for dims in loop.sliced for axes in dims)
 
@@ -41,19 +42,18 @@ def _run(context: Context, op: Op, args: list[Any]) -> list[Any]:
     add_up = functools.partial(sum_over_trips, summed=loop.summed, place=place, may_write=may_write)
     add_up = jax.named_call(add_up, name=LOOP)
     size = max(n for n in range(1, context.layered + 1) if loop.trips % n == 0)
-    with op.context():
-        # If nothing is gathered or reduced in a micro-batch, another order could save nothing.
-        if size == 1 or not holds(op, nodes.is_collective):
-            return add_up(body, loop.inputs(args), trips=loop.trips).flat()
-        if not context.has_checkpoint:
-            warn(
-                f"layered holds every value that the backward pass needs {size} times, because the loss has no "
-                "jax.checkpoint. Pass remat=True, to hold only the values between layers."
-            )
-        schedule = Schedule(_with_state_made(body, loop), loop)
-        schedule.warn_of_bound_collectives()
-        results = _in_groups(schedule, loop.inputs(args), loop.trips, size, add_up)
-        return results._replace(summed=place(results.summed)).flat()
+    # If nothing is gathered or reduced in a micro-batch, another order could save nothing.
+    if size == 1 or not holds(op, nodes.is_collective):
+        return add_up(body, loop.inputs(args), trips=loop.trips).flat()
+    if not context.has_checkpoint:
+        warn(
+            f"layered holds every value that the backward pass needs {size} times, because the loss has no "
+            "jax.checkpoint. Pass remat=True, to hold only the values between layers."
+        )
+    schedule = Schedule(_with_state_made(body, loop), loop)
+    schedule.warn_of_bound_collectives()
+    results = _in_groups(schedule, loop.inputs(args), loop.trips, size, add_up)
+    return results._replace(summed=place(results.summed)).flat()
 
 
 def _with_state_made(body: Graph, loop: Loop) -> Graph:

@@ -1,5 +1,6 @@
 """Writing out the gathers and reductions, once no other pass needs to find them."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,14 +8,14 @@ import jax
 from jaxlayout.gradients.context import Context
 from jaxlayout.graph import nodes
 from jaxlayout.graph.jaxpr import Graph, Op
-from jaxlayout.graph.walk import rewritten
+from jaxlayout.graph.replace import replaceable, replaced
 
 
 def lower_collectives(graph: Graph, context: Context) -> Graph:
-    """Each gets its name as a scope, for profiles and for ``report``."""
+    found = replaceable(graph, [nodes.GATHER, nodes.REDUCE])
+    return replaced(graph, {op: functools.partial(_lowered, op) for op in found})
 
-    def lower(op: Op, xs: list[Any]) -> list[Any]:
-        with op.context(), op.settings(), jax.named_scope(op.name):
-            return [nodes.implementation(op)(*xs)]
 
-    return rewritten(graph, nodes.is_collective, lower)
+def _lowered(op: Op, x: Any) -> list[Any]:
+    with jax.named_scope(op.name):  # for profiles, and for ``report``
+        return [nodes.implementation(op)(x)]

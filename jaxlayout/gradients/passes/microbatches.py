@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxlayout.gradients.context import Context
 from jaxlayout.gradients.passes.pieces import Pieces
 from jaxlayout.gradients.tracing import quotient_cotangents
-from jaxlayout.graph.analysis.independence import Place
+from jaxlayout.graph.analysis.splits import Place
 from jaxlayout.graph.jaxpr import Graph, Value, shape_of, trace
 from jaxlayout.graph.nodes import Inputs, Loop, microbatches
 from jaxlayout.graph.subgraphs import pruned

@@ -42,7 +42,7 @@ _GATHER = _Fields("collapsed_slice_dims", "start_index_map", "start_indices_batc
 _SCATTER = _Fields("inserted_window_dims", "scatter_dims_to_operand_dims", "scatter_indices_batching_dims")
 
 
-def batch_own_rows(graph: Graph) -> Graph:
+def batch_own_rows(graph: Graph, context: object = None) -> Graph:
     """``graph`` with such gathers and scatters batched. If it has none, the same object."""
     lookups = [op for op in replaceable(graph, _LOOKUPS) if len(indexed_dims(op)) > 1]
     if not lookups:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.graph.analysis.independence import Place
+from jaxlayout.graph.analysis.splits import Place
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import AnyMesh, Axes, Dims
 

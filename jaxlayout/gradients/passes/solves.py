@@ -12,7 +12,7 @@ from jaxlayout.graph.jaxpr import Graph, Op
 from jaxlayout.graph.replace import replaceable, replaced
 
 
-def open_solves(graph: Graph) -> Graph:
+def open_solves(graph: Graph, context: object = None) -> Graph:
     """``graph``, which will not be differentiated again, with each solver's own ops in the place of its call."""
     while solves := replaceable(graph, ["custom_linear_solve"]):  # a solver may call another
         graph = replaced(graph, {op: functools.partial(_solve, op) for op in solves})

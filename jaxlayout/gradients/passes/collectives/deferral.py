@@ -20,10 +20,11 @@ from jaxlayout.gradients.passes.collectives.gathers import is_entered
 from jaxlayout.gradients.passes.collectives.local import is_experts_gradient
 from jaxlayout.graph.analysis.linearity import Groups
 from jaxlayout.graph.analysis.live import upstream
+from jaxlayout.graph.analysis.sums import PendingSums
 from jaxlayout.graph.jaxpr import LOOP, Graph, Link, Op, Value
 from jaxlayout.graph.nodes import loop_of
 from jaxlayout.graph.rules import rule
-from jaxlayout.graph.walk import downstream, propagate, spreader, walk
+from jaxlayout.graph.walk import downstream, walk
 
 
 class Terms(NamedTuple):
@@ -47,10 +48,17 @@ class Deferral:
         self.graph, self.axis, self._activations = graph, axis, activations
         self.split = activations.split_by(axis)
         """The activations that the axis splits."""
-        self._complete = self._find_complete([v for i, v in enumerate(graph.outputs) if i not in wanted], is_early)
-        self.unreduced: set[Value] = set()
-        self.terms: dict[Op, Terms] = {}
-        propagate(graph, self._plan, self._carry, enter=is_entered)
+        complete, exits = [*self.split, *(v for i, v in enumerate(graph.outputs) if i not in wanted)], set[Link]()
+        for op in (op for op, _ in walk(graph) if op.name == LOOP):
+            inputs, links = loop_of(op).inputs(op.bodies[0].inputs), loop_of(op).outputs(op.exits)
+            complete += [*inputs.sliced, *inputs.state, *(link.source for link in links.stacked + links.state)]
+            exits.update(links.summed)  # what is needed after a loop is reduced after it, once
+        if is_early and exits:
+            feeds_batch = upstream(graph, self.split)
+            exits = {link for link in exits if link.target in feeds_batch}
+        sums = PendingSums(graph, complete, self._added, self.passes_terms, is_entered, exits)
+        self.unreduced = sums.values
+        self.terms = {op: Terms(self.contracted(op), operands) for op, operands in sums.operands.items()}
 
     def contracted(self, op: Op) -> int | None:
         """The factor of the op's rule by which it sums over the axis."""
@@ -63,10 +71,10 @@ class Deferral:
         return next((f for f, axes in self._activations.factors(op).items() if f in summed and self.axis in axes), None)
 
     @staticmethod
-    def passes_terms(op: Op) -> set[int]:
-        """The operands that an op could take unreduced."""
+    def passes_terms(op: Op) -> Groups:
+        """The groups of operands that an op could take unreduced."""
         has_vmap = op.name != "ragged_dot_general"
-        return {i for group in _linear(op) for i in group} if has_vmap else set()
+        return _linear(op) if has_vmap else ()
 
     def reduce_early(self, outputs: Collection[Value], needs_reduced: Callable[[Op], list[Value]]) -> None:
         """Reduce ``outputs`` as soon as they are made, and the results that ``needs_reduced`` names before they are."""
@@ -75,50 +83,14 @@ class Deferral:
         self.terms = {op: terms for op, terms in self.terms.items() if reduced.isdisjoint(op.outputs)}
         self.unreduced -= {*reduced, *outputs}
 
-    def _find_complete(self, outputs: list[Value], is_early: bool) -> set[Value]:
-        """The values that something needs reduced. Keeping their terms apart as well would only add traffic."""
-        complete, sums = {*outputs, *self.split}, set[Link]()
-        for op in (op for op, _ in walk(self.graph) if op.name == LOOP):
-            exits = loop_of(op).outputs(op.exits)
-            sums.update(exits.summed)
-            complete.update(link.source for link in exits.stacked + exits.state)
-            inputs = loop_of(op).inputs(op.bodies[0].inputs)
-            complete.update(inputs.sliced + inputs.state)
-        if is_early and sums:
-            feeds_batch = upstream(self.graph, self.split)
-            sums = {link for link in sums if link.target in feeds_batch}
-        spread = spreader(complete, backward=True)
-
-        def on_link(link: Link) -> bool:
-            """A sum over micro-batches is reduced once, after its loop."""
-            return link not in sums and spread(link)
-
-        def on_op(op: Op) -> None:
-            linear = self.passes_terms(op) if complete.isdisjoint(op.outputs) else set()
-            complete.update(value for i, value in enumerate(op.inputs) if i not in linear)
-
-        propagate(self.graph, on_op, on_link, backward=True, enter=is_entered)
-        return complete
-
-    def _plan(self, op: Op) -> None:
-        if not self._complete.isdisjoint(op.outputs):
-            return
-        factor, groups = self.contracted(op), _linear(op)
-        if factor is not None:
-            # An operand that is added to the sum, such as a scatter's target, must count only once.
-            has_factor = [factor in factors for factors in rule(op).inputs]
-            added = [i for group in groups if any(has_factor[j] for j in group) for i in group if not has_factor[i]]
-            self.terms[op] = Terms(factor, tuple(added))
-        elif group := next((g for g in groups if any(op.inputs[i] in self.unreduced for i in g)), None):
-            self.terms[op] = Terms(None, group)
-        if op in self.terms:
-            self.unreduced.update(op.outputs)
-
-    def _carry(self, link: Link) -> bool:
-        new = link.source in self.unreduced and link.target not in self.unreduced and link.target not in self._complete
-        if new:
-            self.unreduced.add(link.target)
-        return new
+    def _added(self, op: Op) -> tuple[int, ...] | None:
+        """An operand that is added to the sum, such as a scatter's target, must count only once."""
+        if (factor := self.contracted(op)) is None:
+            return None
+        has_factor = [factor in factors for factors in rule(op).inputs]
+        return tuple(
+            i for group in _linear(op) if any(has_factor[j] for j in group) for i in group if not has_factor[i]
+        )
 
 
 def _linear(op: Op) -> Groups:

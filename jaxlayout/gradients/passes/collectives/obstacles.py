@@ -49,7 +49,7 @@ def _obstacles(deferral: Deferral) -> dict[Value, Op]:
         return deferral.contracted(op) is None and math.prod(value.shape) >= smallest
 
     def needs_the_sum(op: Op, cause: Op) -> bool:
-        blocked = [x for i, x in enumerate(op.inputs) if i not in deferral.passes_terms(op)]
+        blocked = [x for i, x in enumerate(op.inputs) if all(i not in group for group in deferral.passes_terms(op))]
         return deferral.contracted(cause) is not None and any(causes.get(x) is cause for x in blocked)
 
     def on_op(op: Op) -> None:

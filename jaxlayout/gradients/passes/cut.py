@@ -1,0 +1,77 @@
+"""Cutting a graph that was traced on the whole batch into micro-batches, without changing what it computes."""
+
+from collections.abc import Sequence
+
+from jaxlayout.errors import warn
+from jaxlayout.gradients.context import Context
+from jaxlayout.gradients.passes.pieces import Pieces
+from jaxlayout.gradients.passes.piecewise import Piecewise
+from jaxlayout.gradients.tracing import drop_last_casts
+from jaxlayout.graph.analysis.arithmetic import flops, is_heavy
+from jaxlayout.graph.analysis.independence import Independence
+from jaxlayout.graph.analysis.splits import Place
+from jaxlayout.graph.jaxpr import Graph, Value, retraced
+from jaxlayout.graph.nodes import microbatches
+from jaxlayout.graph.subgraphs import pruned
+from jaxlayout.graph.walk import downstream, walk
+from jaxlayout.layout.specs import AnyMesh, Axes, devices_on
+
+
+def cut_batch(graph: Graph, context: Context) -> Graph:
+    """With ``whole_batch``, each region in which rows stay apart becomes a loop over micro-batches."""
+    if not context.whole_batch:
+        return graph
+    batch = list(context.batch_of(graph))
+    pieces = micro_batches(batch, context.microbatches, context.row_axes, context.mesh)
+    if pieces is None:
+        return graph
+    apart = follow_rows(graph, batch, pieces.is_padded)
+    _warn_if_whole(apart, batch)
+    cut = cut_into(apart, pieces)
+    drop_last_casts(cut, range(len(context.targets)))
+    return cut
+
+
+def row_count(batch: Sequence[Value]) -> int:
+    """The rows of the batch's largest array."""
+    return max(batch, key=lambda value: value.nbytes).shape[0] if batch else 0
+
+
+def micro_batches(batch: Sequence[Value], count: int, axes: Axes, mesh: AnyMesh) -> Pieces | None:
+    """At most ``count`` micro-batches, none of which is all padding. None if there is nothing to cut or to pad."""
+    rows = row_count(batch)
+    if rows < 2:
+        return None
+    share = -(-rows // devices_on(mesh, axes))
+    pieces = Pieces(rows, -(-share // -(-share // count)), axes, mesh)
+    return pieces if pieces.count > 1 or pieces.is_padded else None
+
+
+def follow_rows(graph: Graph, batch: Sequence[Value], padded: bool = False) -> Independence:
+    """An array of the batch with several times as many rows has that many neighbours for each. Others are whole."""
+    rows = row_count(batch)
+    seeds = {x: Place(0, minor=x.shape[0] // rows) for x in batch if x.nbytes and x.shape[0] % rows == 0}
+    return Independence(graph, seeds, rows, padded)
+
+
+def cut_into(apart: Independence, pieces: Pieces) -> Graph:
+    piecewise = Piecewise(apart, pieces, microbatches, repeats_weights=True)
+    cut = retraced(apart.graph, lambda args: piecewise.run(apart.graph, args))
+    return pruned(cut, cut.outputs, keeps_effects=True)
+
+
+def _warn_if_whole(apart: Independence, batch: list[Value]) -> None:
+    """Micro-batches bound nothing if most of the arithmetic on the batch needs all rows at once."""
+    graph, work = apart.graph, {True: 0.0, False: 0.0}
+    with_rows = {value for value in downstream(graph, batch) if value in apart.places}
+    for op, enclosing in walk(graph):
+        if is_heavy(op) and not with_rows.isdisjoint(x for each in (op, *enclosing) for x in each.inputs):
+            work[apart.is_piecewise(op)] += flops(op)
+    if work[False] > work[True]:
+        whole = [op for op in graph.ops if not apart.is_piecewise(op) and not with_rows.isdisjoint(op.inputs)]
+        cause = max(whole, key=flops)
+        warn(
+            f"Most of the loss runs on the whole batch at once, because {cause.name} at {cause.source} may mix the "
+            "rows, or has an effect. The result is exact, but micro-batches save little memory. If it treats rows "
+            "apart, declare that with jaxlayout.kernel."
+        )
