@@ -151,6 +151,8 @@ class Independence:
     def _place(self, port: _Port, place: Form) -> bool:
         if not isinstance(place, Place) or port.members[0] in self.places:
             return False
+        if any(link.shift > place.dim for link in port.sources):  # a scan over the dimension stacks it whole
+            return False
         self.places.update(dict.fromkeys(port.members, place))
         return True
 

@@ -61,7 +61,7 @@ class _Planner:
         self._connect()
         self._loops: list[set[Op]] = []
         self._runs: dict[Op, list[int]] = defaultdict(list)
-        self._held: set[Value] = set()
+        self._held = self._compared_with_extremes()
         due = self._deadlines(graph)
         while len(self._loops) < len(due):
             try:
@@ -82,6 +82,12 @@ class _Planner:
                 else:
                     self._after[op].append(maker)
                     self._exits.update([value] * (maker in self._looped))
+
+    def _compared_with_extremes(self) -> set[Value]:
+        """The gradient of a maximum goes to the element that equals it, which a recomputed one may just miss."""
+        extremes = (op for op in self._looped if {"max", "min"} & set(map(self._apart.form, op.outputs)))
+        compared = {value for op in self._looped if op.name == "eq" for value in self._inner[op]}
+        return compared.intersection(value for op in extremes for value in op.inputs)
 
     def _sources(self, op: Op) -> list[tuple[Op, int]]:
         """The ops that it waits for, each with 1 if a loop must end in between."""
