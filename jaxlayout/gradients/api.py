@@ -11,9 +11,12 @@ import optax
 from jaxlayout.errors import LayoutError, brief, integer
 from jaxlayout.gradients.batch import batch_layout
 from jaxlayout.gradients.losses import Arguments, LossForm, on_objects
+from jaxlayout.gradients.passes.remat import Remat
 from jaxlayout.gradients.step import GradientStep
+from jaxlayout.graph.calls import is_traced
 from jaxlayout.layout.memory_kinds import host_kind, to_kind
 from jaxlayout.layout.mesh import named_axes
+from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.optim.staging import staged
 from jaxlayout.optim.wrapper import wrapper_of
 from jaxlayout.trees import leaves_of, like
@@ -31,9 +34,10 @@ def value_and_grad(
     has_state: bool = False,
     batch_spec: Any = None,
     reduce_dtype: Any = None,
-    remat: bool = False,
+    remat: bool | int | str | Callable[..., Any] = False,
     layered: bool | int = False,
     whole_batch: bool = False,
+    tile: int | str | None = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """``f(params, batch, *args)``: the mean over micro-batches of ``jax.value_and_grad(loss)``, in ``tx``'s layout.
 
@@ -57,12 +61,15 @@ def value_and_grad(
         batch_spec: How the batch is split, where more than its rows are, as in ``P("data", "seq")``. One
             ``PartitionSpec`` or a tree of them.
         reduce_dtype: The dtype in which gradients cross devices. By default, each parameter's own.
-        remat: Recompute each layer in the backward pass, as ``jax.checkpoint`` round it would.
+        remat: Recompute each layer in the backward pass, as ``jax.checkpoint`` round it would. Or one of
+            ``jax.checkpoint_policies``. Or a size, such as "6 GB": what a device may keep for the backward pass.
         layered: Run each layer for all micro-batches, or for this many, before the next. A split weight is then
             gathered, and a sharded accumulator's gradient reduced, once for all of them.
         whole_batch: Give ``jax.value_and_grad(loss)`` of the whole batch, whatever the loss does with its rows.
             ``microbatches`` then only bounds the memory: keys are not split, state and aux are the whole batch's,
             and any number of rows will do.
+        tile: A size, such as "1 GB". An intermediate value that would take more on a device, as logits or attention
+            scores may, is made and consumed a piece at a time.
     """
     if not callable(loss):
         raise LayoutError(f"loss must be a function of (params, batch), not {brief(loss)}. Pass it uncalled.")
@@ -78,9 +85,8 @@ def value_and_grad(
     row_axes = None if batch_axes is None else named_axes("batch_axes", batch_axes, layouts.mesh)
     form = LossForm(bool(has_aux), bool(has_state), bool(weighted))
     dtype, together = checked_reduce_dtype(reduce_dtype), _layered(layered, count)
-    step = GradientStep(
-        wrapper, form, count, bool(shard_accumulators), dtype, _remat(remat), together, bool(whole_batch)
-    )
+    memory = checked_remat(remat), together, bool(whole_batch), checked_tile(tile)
+    step = GradientStep(wrapper, form, count, bool(shard_accumulators), dtype, *memory)
     run, has_host_weights = staged(step), any(map(host_kind, layouts.table.values()))
 
     def f(params: Any, batch: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -97,16 +103,45 @@ def value_and_grad(
     return f
 
 
+def forward(fn: Callable[..., Any], tx: optax.GradientTransformation, **options: Any) -> Callable[..., Any]:
+    """``fn(params, batch, *args)`` on the whole batch, with no gradient, in the memory that ``options`` allow.
+
+    They are keywords of ``value_and_grad``. ``params`` and the result are plain trees.
+    """
+
+    def as_aux(params: Any, *args: Any) -> tuple[Any, Any]:
+        return jnp.zeros(()), fn(jax.lax.stop_gradient(params), *args)
+
+    # With no backward pass, remat recomputes nothing. It only says that layered holds no residuals.
+    options |= {"has_aux": True, "whole_batch": True, "remat": bool(options.get("layered"))}
+    run = value_and_grad(as_aux, tx, **options)
+    return lambda *args: jax.tree.map(lambda x: x[0] if is_traced(x) else x, run(*args)[0][1])
+
+
 def _code_of(loss: Any) -> Callable[..., Any]:
     """A callable object as its method, so that only the attributes which it uses decide whether to compile again."""
     is_plain_object = inspect.ismethod(loss.__call__) and jax.tree_util.all_leaves([loss])
     return loss.__call__ if is_plain_object else loss
 
 
-def _remat(given: Any) -> bool:
-    if not isinstance(given, bool):
-        raise LayoutError(f"remat must be True or False, not {given!r}. For a policy, use jax.checkpoint in the loss.")
-    return given
+def checked_remat(given: Any) -> Remat:
+    if isinstance(given, bool) or callable(given):
+        return given
+    return _size(given, 'remat must be True, False, one of jax.checkpoint_policies, or a size such as "6 GB"')
+
+
+def checked_tile(given: Any) -> int | None:
+    return None if given is None else _size(given, 'tile must be a number of bytes, or a size such as "1 GB"')
+
+
+def _size(given: Any, rule: str) -> int:
+    try:
+        nbytes = memory_limit(given)
+    except LayoutError:
+        nbytes = None
+    if nbytes is None:
+        raise LayoutError(f"{rule}, not {brief(given)}.")
+    return nbytes
 
 
 def _layered(given: Any, microbatches: int) -> int:

@@ -20,6 +20,7 @@ from jaxlayout.gradients.passes.lowering import lower_collectives
 from jaxlayout.gradients.passes.microbatches import repeat_for_microbatches
 from jaxlayout.gradients.passes.own_rows import batch_own_rows
 from jaxlayout.gradients.passes.solves import open_solves
+from jaxlayout.gradients.passes.tiles import tile_large_values
 from jaxlayout.graph import printer, verifier
 from jaxlayout.graph.jaxpr import Graph
 
@@ -30,6 +31,7 @@ PASSES: tuple[Pass, ...] = (
     batch_own_rows,  # x[arange(rows), y] becomes a lookup within each row
     cut_batch,  # with whole_batch, each region in which rows stay apart becomes a loop over micro-batches
     repeat_for_microbatches,  # without it, the graph is of one micro-batch, and all of it becomes such a loop
+    tile_large_values,  # with tile, logits, attention scores and the like are made a piece at a time
     insert_collectives,  # gather split weights where they are used, and reduce gradients as late as memory allows
     schedule_loops,  # loops over micro-batches become scans, in the layered order if that is asked for
     lower_collectives,  # gathers and reductions become shard_maps, and only plain JAX is left

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jaxlayout.errors import LayoutError
 from jaxlayout.gradients.batch import BatchLayout
 from jaxlayout.gradients.context import Context, Target
+from jaxlayout.gradients.differentiation import divide_or_zero
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.passes.remat import has_checkpoint
+from jaxlayout.gradients.passes.remat import Remat, has_checkpoint
 from jaxlayout.gradients.pipeline import run_passes
 from jaxlayout.gradients.tracing import (
     Flattened,
     Traced,
-    divide_or_zero,
     trace_gradient,
 )
 from jaxlayout.graph.calls import is_traced, is_trainable
@@ -41,10 +41,11 @@ class GradientStep:
     microbatches: int
     shard_accumulators: bool
     reduce_dtype: Any
-    remat: bool
+    remat: Remat
     layered: int
     """How many micro-batches go through each layer together."""
     whole_batch: bool
+    tile: int | None
 
     @property
     def calls(self) -> int:
@@ -76,10 +77,17 @@ class GradientStep:
 
     def _trace(self, loss: Callable[..., Any], given: Arguments, batch: BatchLayout) -> Traced:
         layouts = self.wrapper.layouts
+        axes = {*batch.rows, *(axis for dims in batch.leaves for axis in specs.used_axes(dims))}
+        checkpoints = {
+            "remat": self.remat,
+            "tile": self.tile,
+            "will_be_cut": self.whole_batch and self.microbatches > 1,
+            "share": self.calls / (specs.devices_on(layouts.mesh, axes) * self.microbatches),
+        }
 
         def attempt(given: Arguments) -> Traced:
             flat = Flattened(given, layouts, self.calls)
-            return trace_gradient(loss, self.form, flat, layouts, batch, self.calls, self.remat)
+            return trace_gradient(loss, self.form, flat, layouts, batch, self.calls, **checkpoints)
 
         try:
             return attempt(given)
@@ -119,7 +127,8 @@ class GradientStep:
             whole_batch=self.whole_batch,
             weighted=self.form.weighted,
             layered=self.layered,
-            has_checkpoint=bool(self.remat) or has_checkpoint(graph),
+            tile=self.tile,
+            has_checkpoint=self.remat is not False or has_checkpoint(graph),
         )
         outputs = replay(run_passes(graph, context), weights + rows + keys + state)
         results = Outputs.of(outputs, len(targets), len(state))

@@ -1,4 +1,4 @@
-"""Tracing JAX's own gradient of the loss on one micro-batch."""
+"""Tracing JAX's own gradient of the loss on the whole batch, or on one micro-batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from jax.sharding import NamedSharding
 
 from jaxlayout.errors import LayoutError, warn
 from jaxlayout.gradients.batch import BatchLayout, has_rows, is_key
+from jaxlayout.gradients.differentiation import differentiate, drop_last_casts
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.passes.remat import rematerialised
 from jaxlayout.graph.calls import ALL_NUMBERS, Static, flatten, is_traced, is_trainable
-from jaxlayout.graph.jaxpr import Graph, trace
+from jaxlayout.graph.jaxpr import Graph
 from jaxlayout.graph.nodes import wide
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.interop.modules import is_overwritten
@@ -75,18 +75,6 @@ class Traced:
     """What the state's leaves must be cast to on the way in. Only a Python number's may differ from its own."""
 
 
-def quotient_cotangents(total: Any, weight: Any) -> list[Any]:
-    """The derivatives of ``total / weight`` by each, and zeros where the weight is zero."""
-    total = total.astype(wide(total.dtype))
-    inverse = divide_or_zero(jnp.ones_like(total), weight)
-    return [inverse, -total * inverse * inverse]
-
-
-def divide_or_zero(total: Any, weight: Any) -> Any:
-    is_empty = weight == 0
-    return jnp.where(is_empty, 0, total / jnp.where(is_empty, 1, weight).astype(total.dtype))
-
-
 def trace_gradient(
     loss: Callable[..., Any],
     form: LossForm,
@@ -94,8 +82,9 @@ def trace_gradient(
     layouts: ParamLayouts,
     batch: BatchLayout,
     microbatches: int,
-    remat: bool,
+    **checkpoints: Any,
 ) -> Traced:
+    """The loss sees one of ``microbatches`` parts of the batch. ``checkpoints`` are keywords of ``differentiate``."""
     mesh = specs.in_context(layouts.mesh)
     overwritten = [i for i in flat.trained if is_overwritten(flat.weights[i].path)]
     summed = [i for i in flat.trained if i not in overwritten]
@@ -112,19 +101,6 @@ def trace_gradient(
         carried = [*map(jnp.asarray, aux)], [*map(jnp.asarray, state)]
         return [value, *(x.astype(wide(x.dtype)) for x in weight)], carried
 
-    def gradient(weights: list[Any], others: Any, cotangents: list[Any]) -> Any:
-        def of_trained(trained: dict[int, Any]) -> Any:
-            given = [trained.get(i, x) for i, x in enumerate(weights)]
-            return rematerialised(forward, given, *others) if remat else forward(given, *others)
-
-        terms, pullback, (aux, state) = jax.vjp(of_trained, {i: weights[i] for i in flat.trained}, has_aux=True)
-        if not form.weighted:
-            cotangents = [jnp.ones_like(terms[0])]
-        elif microbatches == 1:
-            cotangents = quotient_cotangents(*terms)
-        (grads,) = pullback([x.astype(term.dtype) for x, term in zip(cotangents, terms, strict=True)])
-        return terms, [grads[i] for i in summed], [grads[i] for i in overwritten], aux, state
-
     def row_shape(x: Any, dims: Dims) -> Any:
         own = specs.without(_typed_dims(x), specs.used_axes(dims))
         shape = x.shape[0] // microbatches, *x.shape[1:]
@@ -135,10 +111,11 @@ def trace_gradient(
     keys, state = ([_shape(x, mesh, _typed_dims(x)) for x in group] for group in (flat.keys, flat.state))
     scalar = _shape(jnp.zeros((), jnp.result_type(float)), mesh, [])
     cotangents = [scalar, scalar] if form.weighted and microbatches > 1 else []
-    graph, (*_, next_state) = trace(gradient, weights, (rows, keys, state), cotangents)
+    trained = summed + overwritten
+    graph, (_, next_state) = differentiate(forward, weights, (rows, keys, state), trained, cotangents, **checkpoints)
     if microbatches > 1 and (promoted := _promoted_state(flat, state, next_state, statics[1])):
         state = promoted
-        graph, _ = trace(gradient, weights, (rows, keys, state), cotangents)
+        graph, _ = differentiate(forward, weights, (rows, keys, state), trained, cotangents, **checkpoints)
     if microbatches > 1:
         _warn_of_raw_keys(graph, flat.further_arguments)
     first = 2 if form.weighted else 1
@@ -195,15 +172,3 @@ def _promoted_state(flat: Flattened, before: list[Any], after: list[Any], static
         x if x.dtype == y.dtype else x.update(dtype=y.dtype, weak_type=False)
         for x, y in zip(before, after, strict=True)
     ]
-
-
-def drop_last_casts(graph: Graph, gradients: range) -> None:
-    """Leave out a gradient's last cast to a narrower parameter, so that it is rounded once, after the sum."""
-    casts = {op.outputs[0]: op.inputs[0] for op in graph.ops if op.name == "convert_element_type"}
-    for i in gradients:
-        result = graph.outputs[i]
-        source = casts.get(result)
-        if source is not None and jnp.issubdtype(source.dtype, jnp.floating) and source.nbytes > result.nbytes:
-            graph.outputs[i] = source
-    read = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}
-    graph.ops = [op for op in graph.ops if op.name != "convert_element_type" or op.outputs[0] in read]

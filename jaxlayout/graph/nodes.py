@@ -85,6 +85,8 @@ class Loop(NamedTuple):
     summed: int
     totals: tuple[Total, ...] = ()
     """One for each sum, once the collectives are decided."""
+    places: tuple[tuple[int, int, int] | None, ...] = ()
+    """For each sliced input that is a piece of the whole batch, the ``Place`` of its rows."""
 
     def inputs(self, flat: Sequence[Any]) -> Inputs:
         last = len(flat) - self.state

@@ -52,7 +52,7 @@ def copied(graph: Graph, given: Mapping[Value, Value]) -> Graph:
         return [new.get(value) or new.setdefault(value, dataclasses.replace(value)) for value in old]
 
     def links(old: Sequence[Link]) -> list[Link]:
-        return [Link(*values([link.source]), *values([link.target]), link.shift) for link in old]
+        return [Link(values([link.source])[0], values([link.target])[0], link.shift) for link in old]
 
     def copy(old: Graph) -> Graph:
         ops = [

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from jaxlayout.errors import warn
 from jaxlayout.gradients.context import Context
+from jaxlayout.gradients.differentiation import drop_last_casts
 from jaxlayout.gradients.passes.pieces import Pieces
 from jaxlayout.gradients.passes.piecewise import Piecewise
-from jaxlayout.gradients.tracing import drop_last_casts
 from jaxlayout.graph.analysis.arithmetic import flops, is_heavy
 from jaxlayout.graph.analysis.independence import Independence
-from jaxlayout.graph.analysis.splits import Place
+from jaxlayout.graph.analysis.rows import follow_rows, row_count
 from jaxlayout.graph.jaxpr import Graph, Value, retraced
 from jaxlayout.graph.nodes import microbatches
 from jaxlayout.graph.subgraphs import pruned
@@ -32,11 +32,6 @@ def cut_batch(graph: Graph, context: Context) -> Graph:
     return cut
 
 
-def row_count(batch: Sequence[Value]) -> int:
-    """The rows of the batch's largest array."""
-    return max(batch, key=lambda value: value.nbytes).shape[0] if batch else 0
-
-
 def micro_batches(batch: Sequence[Value], count: int, axes: Axes, mesh: AnyMesh) -> Pieces | None:
     """At most ``count`` micro-batches, none of which is all padding. None if there is nothing to cut or to pad."""
     rows = row_count(batch)
@@ -45,13 +40,6 @@ def micro_batches(batch: Sequence[Value], count: int, axes: Axes, mesh: AnyMesh)
     share = -(-rows // devices_on(mesh, axes))
     pieces = Pieces(rows, -(-share // -(-share // count)), axes, mesh)
     return pieces if pieces.count > 1 or pieces.is_padded else None
-
-
-def follow_rows(graph: Graph, batch: Sequence[Value], padded: bool = False) -> Independence:
-    """An array of the batch with several times as many rows has that many neighbours for each. Others are whole."""
-    rows = row_count(batch)
-    seeds = {x: Place(0, minor=x.shape[0] // rows) for x in batch if x.nbytes and x.shape[0] % rows == 0}
-    return Independence(graph, seeds, rows, padded)
 
 
 def cut_into(apart: Independence, pieces: Pieces) -> Graph:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.gradients.context import Context
+from jaxlayout.gradients.differentiation import quotient_cotangents
 from jaxlayout.gradients.passes.pieces import Pieces
-from jaxlayout.gradients.tracing import quotient_cotangents
 from jaxlayout.graph.analysis.splits import Place
 from jaxlayout.graph.jaxpr import Graph, Value, shape_of, trace
 from jaxlayout.graph.nodes import Inputs, Loop, microbatches

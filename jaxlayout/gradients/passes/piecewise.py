@@ -78,19 +78,17 @@ class Piecewise:
             made = piece.run(region.ops, {}, dict(zip(taken, parts, strict=True)), values, makers)
             return [made[value] for value in summed + stacked]
 
-        places = [Place(0), Place(0), *(place for _, place in taken)]
-        arrays = [jnp.arange(pieces.length), jnp.ones(pieces.length, bool), *(values[value] for value, _ in taken)]
         with region.ops[0].context(scoped=False):
-            arrays = list(map(explicit.without_type, arrays))
             sliced = [
-                pieces.split(x, at, fill=False if i == 1 else None)
-                for i, (x, at) in enumerate(zip(arrays, places, strict=True))
+                jnp.arange(pieces.count),
+                pieces.split(jnp.arange(pieces.length), Place(0)),
+                pieces.split(jnp.ones(pieces.length, bool), Place(0), fill=False),
+                *(pieces.split(explicit.without_type(values[value]), place) for value, place in taken),
             ]
-            layouts = (), *(pieces.dims(x.ndim, place) for x, place in zip(arrays, places, strict=True))
-            inputs = Inputs([], [jnp.arange(pieces.count), *sliced], [])
-            results = self._make_loop(
-                trace_trip(trip, inputs.sliced), inputs, Loop(pieces.count, layouts, 0, len(summed))
-            )
+            places = None, Place(0), Place(0), *(place for _, place in taken)
+            layouts = tuple(pieces.dims(x.ndim - 1, at) if at else () for x, at in zip(sliced, places, strict=True))
+            loop = Loop(pieces.count, layouts, state=0, summed=len(summed), places=places)
+            results = self._make_loop(trace_trip(trip, sliced), Inputs([], sliced, []), loop)
             whole = {x: total.astype(x.dtype) for x, total in zip(summed, results.summed, strict=True)}
             whole |= {x: self._together(each, form(x)) for x, each in zip(stacked, results.stacked, strict=True)}
         return [whole[value] for value in region.results]

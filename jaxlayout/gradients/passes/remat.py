@@ -99,15 +99,6 @@ def has_checkpoint(graph: Graph) -> bool:
     return any(is_checkpoint(op) for op, _ in walk(graph))
 
 
-def warn_of_residuals(gradient: Graph, layered: int) -> None:
-    """The layered order holds what the backward pass needs for several micro-batches at once."""
-    if not has_checkpoint(gradient):
-        warn(
-            f"layered holds every value that the backward pass needs {layered} times, because the loss has no "
-            "jax.checkpoint. Pass remat=True, to hold only the values between layers."
-        )
-
-
 def _has_no_effect(layer: Layer) -> bool:
     effects = [op for op in ops_within(layer.graph.ops) if op.has_effects]
     if lines := [op.source for op in effects if not op.bodies]:

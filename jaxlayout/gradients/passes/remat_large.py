@@ -31,14 +31,22 @@ def without_large_residuals(shares: Shares, largest: float) -> Shares:
     repeated = [x for x in Layers.of_loss(shares.graph, shares.weights) if x.trips > 1 or x.twin is not x]
     between = {value for layer in repeated for value in layer.graph.inputs} & shares.differentiated & shares.activations
     largest = max([largest, *map(shares.nbytes, between)])
-    for rewrite in (_Masks, _Runs):
+
+    def large(shares: Shares) -> set[Value]:
         made = (value for op, _ in walk(shares.graph) for value in op.outputs)
-        large = {
+        return {
             x for x in made if shares.nbytes(x) > largest and (x in shares.activations or x not in shares.of_weights)
         }
-        if (changed := rewrite(shares, large)).is_needed:
-            shares = shares.of(_retraced(shares.graph, changed.run))
-    return shares
+
+    if (graph := with_masks_at_readers(shares.graph, large(shares), shares.differentiated)) is not shares.graph:
+        shares = shares.of(graph)
+    runs = _Runs(shares, large(shares))
+    return shares.of(_retraced(shares.graph, runs.run)) if runs.is_needed else shares
+
+
+def with_masks_at_readers(graph: Graph, large: set[Value], differentiated: set[Value]) -> Graph:
+    masks = _Masks(graph, large, differentiated)
+    return _retraced(graph, masks.run) if masks.is_needed else graph
 
 
 def _retraced(graph: Graph, run: Callable[[Graph, Sequence[Any]], list[Any]]) -> Graph:
@@ -56,11 +64,11 @@ class _Recipe:
 class _Masks:
     """Makes each mask again just before each op that reads it, inside a scan or a checkpoint too."""
 
-    def __init__(self, shares: Shares, large: set[Value]) -> None:
+    def __init__(self, graph: Graph, large: set[Value], differentiated: set[Value]) -> None:
         self._masks: set[Value] = set()
-        for op, _ in walk(shares.graph):
+        for op, _ in walk(graph):
             is_cheap = len(op.outputs) == 1 and not (op.bodies or op.has_effects or has_product(op)) and rule(op).known
-            is_candidate = is_cheap and op.outputs[0] in large and op.outputs[0] not in shares.differentiated
+            is_candidate = is_cheap and op.outputs[0] in large and op.outputs[0] not in differentiated
             if is_candidate and large.intersection(op.inputs) <= self._masks:
                 self._masks.add(op.outputs[0])
         self.is_needed = bool(self._masks)
