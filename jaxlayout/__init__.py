@@ -10,6 +10,7 @@ from jaxlayout.costs.result import Report
 from jaxlayout.display.show import show
 from jaxlayout.errors import LayoutError, LayoutWarning
 from jaxlayout.gradients.api import value_and_grad
+from jaxlayout.graph.kernels.declared import kernel
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.layout.mesh import make_mesh
 from jaxlayout.layout.model import TensorLayout, adafactor_layouts
@@ -37,6 +38,7 @@ __all__ = [
     "adafactor_layouts",
     "cancel_conversions",
     "check",
+    "kernel",
     "make_mesh",
     "param_shardings",
     "plan",

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
+from jax.interpreters import mlir
 
 JITTED = type(jax.jit(abs))
 """The class of a jitted function, which JAX does not export."""
@@ -104,3 +105,8 @@ def lists_its_shardings(compiled: Any) -> bool:
 def is_nested_ref_error(error: Exception) -> bool:
     """Whether jax 0.7 failed to trace through a ``jit`` that closes over both a ref and an array."""
     return isinstance(error, ValueError) and "JaxprInputEffect" in str(error)
+
+
+def lower_with_rules(traced: Any, rules: dict[Any, Callable[..., Any]]) -> Any:
+    """``traced.lower()``, with these lowering rules for some primitives. JAX takes them only by a private keyword."""
+    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=tuple(rules.items())))  # type: ignore[arg-type]

@@ -248,6 +248,21 @@ def _function_line(closed: Any) -> str:
     return closed.jaxpr.debug_info.func_src_info or ""
 
 
+def graph_of(jaxpr: Any) -> Graph:
+    """The graph of a jaxpr that is a primitive's parameter, such as a kernel's body."""
+    return _graph(jaxpr, 0, None)
+
+
+def equations(holder: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The primitive and parameters of every equation, at any depth, in a jaxpr or a tuple of them. Else nothing."""
+    if isinstance(holder, tuple | list):
+        for member in holder:
+            yield from equations(member)
+    for eqn in getattr(getattr(holder, "jaxpr", holder), "eqns", ()):
+        yield eqn.primitive, eqn.params
+        yield from equations(list(eqn.params.values()))
+
+
 def _shardings(params: dict[str, Any], side: str) -> list[NamedSharding | None]:
     return [s if isinstance(s, NamedSharding) else None for s in params[f"{side}_shardings"]]
 

@@ -6,12 +6,15 @@ import re
 import numpy as np
 
 from jaxlayout.costs.hlo.module import ArrayType, Instruction, Module, Occurrence, integers
+from jaxlayout.graph.kernels.cudnn import attention_flops
 
 ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "remainder", "negate", "abs", "maximum", "minimum", "clamp", "power"),
     *("exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "sqrt", "rsqrt", "cbrt", "erf"),
     *("sine", "cosine", "tan", "tanh", "atan2"),
 }
+STAND_IN = "jaxlayout_stand_in"
+"""The custom call that takes the place of a kernel which needs its device to compile."""
 _CUDNN_ROLES = {"BackwardInput": (2, 1, 0), "BackwardFilter": (0, 2, 1)}
 """Where the forward convolution's input, kernel and output are, among a call's two operands and its result."""
 
@@ -52,7 +55,21 @@ def flops_of(instruction: Instruction) -> int:
         arrays = [each.arrays[0] for each in (*instruction.operands[:2], instruction)]
         roles = _CUDNN_ROLES.get(target.removeprefix("__cudnn$conv"), (0, 1, 2))
         return _convolution(instruction, *(arrays[role] for role in roles))
+    if target.startswith("__cudnn$fmha"):
+        return _attention(instruction)
+    if target in (STAND_IN, "tpu_custom_call"):  # the second is Pallas's, which may have a cost estimate
+        return int(instruction.find(r'\bflops\\?"? ?[=:] ?\\?"?(\d+)') or 0)
     return 0
+
+
+def _attention(call: Instruction) -> int:
+    """cuDNN's configuration has the shape of the scores."""
+    batch, heads, queries, keys = integers(call.find(r'intermediate_tensor_shape.*?"dimensions\\?": ?\[([^\]]*)'))
+    query, _, value = (operand.arrays[0].shape for operand in call.operands[:3])
+    window = int(call.find(r'sliding_window_length\\?": ?(\d+)') or 0)
+    causal, backward = "CAUSAL" in call.find(r'mask_type\\?": ?\\?"(\w+)'), "Backward" in call.target
+    pairs, widths = (batch, heads, queries, keys), (query[-1], value[-1])
+    return int(attention_flops(pairs, widths, causal=causal, window=window, backward=backward))
 
 
 def is_cumulative(instruction: Instruction) -> bool:

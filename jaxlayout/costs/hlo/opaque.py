@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from jaxlayout.costs.hlo.collectives import is_between_slices
-from jaxlayout.costs.hlo.flops import ELEMENTWISE, flops_of, is_cumulative
+from jaxlayout.costs.hlo.flops import ELEMENTWISE, STAND_IN, flops_of, is_cumulative
 from jaxlayout.costs.hlo.module import Instruction, Module, Occurrence, Site
 from jaxlayout.hardware.prices import KINDS
 
@@ -50,5 +50,14 @@ def opaque(module: Module, collectives: Container[Instruction]) -> list[Occurren
         if opcode == "send" and (is_between_slices(instruction) or not instruction.attribute("is_host_transfer")):
             return None  # its receive speaks for both
         return "a transfer through the host" if opcode in ("send", "recv") else opcode
+
+    return module.runs(look, lambda _: 1)
+
+
+def stand_ins(module: Module) -> list[Occurrence[str]]:
+    """The instructions that were compiled in a kernel's place, each with the kernel's name."""
+
+    def look(site: Site) -> str | None:
+        return site.instruction.find(r'kernel = "([^"]*)') if site.instruction.target == STAND_IN else None
 
     return module.runs(look, lambda _: 1)

@@ -166,5 +166,5 @@ def _constant_along(value: Value, column: int | None) -> int | None:
     if array is None:
         return None
     array = array if column is None else array[..., column : column + 1]
-    counters = enumerate(np.indices(array.shape, sparse=True))
+    counters: Any = enumerate(np.indices(array.shape, sparse=True))
     return next((d for d, counter in counters if array.shape[d] > 1 and (array == counter).all()), None)
