@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlayout as jl
 
-WIDTH, TOKENS, STACKED = 8, 3, 2
+WIDTH, TOKENS, STACKED = 8, 5, 2
 
 
 def with_backward(backward):
@@ -70,9 +70,14 @@ def sorted_rows(h, w, b):
     return dense(lax.sort((jnp.broadcast_to(b["order"][:, None, None], h.shape), h), 0)[1], w)
 
 
+def surprise(h, w, b):
+    logits = h @ (jnp.tile(w, (1, 7)) * jnp.linspace(0, 1, 7 * WIDTH))
+    return h - optax.softmax_cross_entropy_with_integer_labels(logits, b["ids"])[..., None] / 8
+
+
 def attention(h, w, b):
-    scores = jnp.where(jnp.tri(TOKENS, dtype=bool), jnp.einsum("bqd,bkd->bqk", h @ w, h), -1e9)
-    return (jax.nn.softmax(scores) * jax.random.bernoulli(b["key"], 0.8, scores.shape)) @ h
+    scores = jnp.where(jnp.tri(TOKENS, dtype=bool), jnp.einsum("bqh,bkh->bhqk", h @ w, h), -1e9)
+    return jnp.einsum("bhqk,bkh->bqh", jax.nn.softmax(scores) * jax.random.bernoulli(b["key"], 0.8, scores.shape), h)
 
 
 # From activations shaped (rows, TOKENS, WIDTH), a matrix, and the batch with a key, to new activations.
@@ -83,6 +88,7 @@ LAYERS = {
     "scrambled": lambda h, w, b: dense(h.reshape(TOKENS, -1, WIDTH).swapaxes(0, 1), w),
     "squeezed": lambda h, w, b: h + dense(h[:, :1].squeeze(), w).mean(0) / 2,
     "wide": lambda h, w, b: jnp.sin(h @ jnp.tile(w, (1, 5))) @ jnp.tile(w.T, (5, 1)) / 5,
+    "logits": surprise,
     "embedding": lambda h, w, b: (h + w[b["ids"]]) @ w.T,
     "convolved": lambda h, w, b: lax.conv_general_dilated(h, w[None], (1,), "SAME", None, None, ("NWC", "WIO", "NWC")),
     "attention": attention,
@@ -170,14 +176,18 @@ class Case:
 def draw(seed):
     rng = random.Random(seed)
     nestings = ["once"] * 4 + [*NESTINGS]
-    layers = [(rng.choice([*LAYERS]), rng.choice(nestings), rng.choice("ab")) for _ in range(rng.choice([1, 2, 2]))]
-    sizes, count = rng.choice(MESHES), rng.choice([2, 2, 3, 4, 8])
+    names = [*LAYERS, *["attention", "logits", "wide"] * 2]
+    layers = [(rng.choice(names), rng.choice(nestings), rng.choice("ab")) for _ in range(rng.choice([1, 2, 2]))]
+    sizes, count = rng.choice(MESHES), rng.choice([1, 2, 2, 2, 3, 4, 8])
     spec = P(None, *rng.sample([rng.choice([None, axis]) for axis in [*sizes, None]], 2))
     options = {
         "microbatches": count,
         "layered": rng.choice([False, False, True, 2 if count % 2 == 0 else 1]),
         "shard_accumulators": rng.random() < 0.3,
-        "remat": rng.choice([False, False, False, True]),
+        "remat": rng.choice(
+            [False] * 4 + [True, True, rng.choice([1, 400, 1500]), jax.checkpoint_policies.dots_saveable]
+        ),
+        "tile": rng.choice([None, None, None, 30, 100, 300]),
     }
     rows, generator = rng.choice([2, 3, 7, 8, 8, 12, 13, 16, 16, 32]), rng.choice(["threefry2x32"] * 5 + ["rbg"])
     return Case(layers, rng.choice([*ENDINGS]), rows, sizes, spec, rng.random() < 0.15, generator, options)

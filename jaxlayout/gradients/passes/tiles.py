@@ -27,6 +27,7 @@ from jaxlayout.gradients.passes.remat_large import with_masks_at_readers
 from jaxlayout.graph import explicit
 from jaxlayout.graph.analysis.arithmetic import flops
 from jaxlayout.graph.analysis.independence import Independence
+from jaxlayout.graph.analysis.layers import ops_within
 from jaxlayout.graph.analysis.regions import Region, regions
 from jaxlayout.graph.analysis.splits import SUM, Place
 from jaxlayout.graph.jaxpr import Graph, Op, Value, retraced
@@ -94,7 +95,8 @@ class _Tiler:
         """The least memory, down to the tile's size; then the least arithmetic; then the smallest running sums."""
         sizes = self.sizes
         large = sorted((y for op in members for y in op.outputs if y in sizes.large), key=sizes.nbytes, reverse=True)
-        scored = [(self._score(tiling, large), tiling) for tiling in self._candidates(span, set(members), large)]
+        inside = set(ops_within(members))
+        scored = [(self._score(tiling, large), tiling) for tiling in self._candidates(span, inside, large)]
         (peak, *_), best = min(scored, key=lambda pair: pair[0], default=((math.inf,), None))
         if peak < sizes.nbytes(large[0]):
             return best
