@@ -67,9 +67,10 @@ def is_optax_state(node: Any) -> bool:
 def island_of(device: Any) -> int:
     """Which TPU slice or GPU node a device is in. Only the slow network joins one such island to another."""
     coords = list(getattr(device, "coords", ()))
-    # A compile-only GPU gives 0 as its slice_index, and has its node as the first of three coordinates.
+    # A compile-only GPU gives 0 as its index, and has its node as the first of three coordinates.
     node = coords[0] if len(coords) == 3 and device.platform == "gpu" else 0
-    return getattr(device, "slice_index", 0) or node
+    is_renamed = device.platform == "gpu" and hasattr(device, "partition_index")
+    return getattr(device, "partition_index" if is_renamed else "slice_index", 0) or node
 
 
 def is_nested_options_error(error: Exception) -> bool:

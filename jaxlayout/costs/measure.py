@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxlayout.compat import island_of
+from jaxlayout.compat import RECOMPUTATION_SCOPE, island_of
 from jaxlayout.costs.hlo import collectives, flops, timing
 from jaxlayout.costs.hlo.module import ArrayType, Module, Site
 from jaxlayout.costs.hlo.opaque import opaque
@@ -48,6 +48,17 @@ class Program:
     @property
     def flops(self) -> int:
         return sum(run.found * run.count for run in self._arithmetic)
+
+    @property
+    def model_flops(self) -> int:
+        """The operations of matmuls, convolutions and attention, less those that only recompute a value."""
+        products = (run for run in self._arithmetic if flops.unit_of(run.site.instruction) != "vector")
+        return sum(run.found * run.count for run in products if RECOMPUTATION_SCOPE not in run.site.instruction.scope)
+
+    def crosses_network(self, chip: Chip) -> bool:
+        """Whether any collective joins several nodes or slices."""
+        links = prices.Links(chip, self.mesh)
+        return any("network" in links.joining(call.groups).name for call in self._calls.values())
 
     def time_spent(self, chip: Chip) -> dict[str, float]:
         """The modelled seconds of one run on ``chip``, by what the device is doing or waiting for, longest first."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxlayout.costs import pace
 from jaxlayout.costs.hlo.collectives import Collective
 from jaxlayout.costs.hlo.sources import brief
 from jaxlayout.costs.measure import Temporary
@@ -45,12 +46,13 @@ class Details(NamedTuple):
     """None if the compiler refused the step."""
     leaves: Sequence[leaves.Placed]
     temporaries: Sequence[Temporary]
+    assumptions: Sequence[Note]
 
 
 def page(report: Report, details: Details) -> Page:
     parts: list[Part] = [_verdict(report)]
     if details.chip and report.seconds:
-        parts.append(_time_verdict(report, details.chip))
+        parts += [_time_verdict(report, details.chip), *pace.throughput(report, details.chip), *details.assumptions]
     parts += [Note(advice.message, "warning", _LABELS[advice.kind]) for advice in report.advice]
     findings = sorted(report.findings, key=lambda finding: -finding.nbytes)
     parts += [Note(finding.message, "warning", _LABELS[finding.kind]) for finding in findings[:_FINDINGS]]
@@ -90,11 +92,7 @@ def _verdict(report: Report) -> Note:
 
 def _time_verdict(report: Report, chip: Chip) -> Note:
     bound = next(iter(report.time_spent))
-    return Note(
-        f"{duration(report.seconds or 0)} by a model of the {chip.name}, bound by {bound}, at "
-        f"{report.utilization or 0:.1%} of its peak FLOP/s. Real runs are usually slower.",
-        label="Time",
-    )
+    return Note(f"{duration(report.seconds or 0)} by a model of the {chip.name}, bound by {bound}.", label="Time")
 
 
 def _time(report: Report) -> Table:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxlayout import compat
-from jaxlayout.costs import page
+from jaxlayout.costs import pace, page
 from jaxlayout.costs.advice import advise
 from jaxlayout.costs.compiling import OutOfMemory, try_compile
 from jaxlayout.costs.measure import Measured, Program
@@ -64,11 +64,16 @@ def report(
         fits = False
     is_short = fits is False or (limit is not None and peak > _NEARLY_FULL * limit)
 
-    spent, seconds, utilization = dict[str, float](), None, None
-    if program and figures:
-        spent = program.time_spent(figures)
-        seconds = sum(spent.values(), 0.0)
-        utilization = program.flops / figures.flops / seconds if seconds else 0.0
+    spent = program.time_spent(figures) if program and figures else {}
+    seconds = sum(spent.values(), 0.0) if program and figures else None
+    rows, tokens = pace.rows_and_tokens([x.placed for x in inputs])
+
+    def per_second(amount: float | None) -> float | None:
+        return None if amount is None or seconds is None else amount / seconds if seconds else 0.0
+
+    def share_of_peak(flops: float) -> float | None:
+        return per_second(flops / figures.flops) if figures else None
+
     gaps = [*step.gaps, *_gaps(too_large, named, device), *(program.uncounted if program else ())]
     if (host or step.changes_memory_space) and device.platform == "gpu" and is_compile_only(device):
         gaps.append(
@@ -77,9 +82,9 @@ def report(
         )
     modelled = None if figures is chips.CPU else figures
     temporaries = program.temporaries(3) if program else ()
-    details = page.Details(
-        step.name, _target(step, program, device), modelled, parts, [x.placed for x in inputs], temporaries
-    )
+    assumed = pace.assumptions(modelled, spent, program.crosses_network(modelled)) if program and modelled else []
+    placed = [x.placed for x in inputs]
+    details = page.Details(step.name, _target(step, program, device), modelled, parts, placed, temporaries, assumed)
     return Report(
         peak_bytes=peak,
         bytes_received=program.bytes_received if program else 0.0,
@@ -95,7 +100,11 @@ def report(
         host_bytes=host,
         seconds=seconds,
         time_spent=spent,
-        utilization=utilization,
+        utilization=share_of_peak(program.flops if program else 0),
+        bound_seconds=program.seconds(figures.at_peak()) if program and figures else None,
+        mfu=share_of_peak(program.model_flops if program else 0),
+        rows_per_second=per_second(rows),
+        tokens_per_second=per_second(tokens),
         _draw=functools.partial(page.page, details=details),
     )
 
@@ -138,7 +147,7 @@ def _target(step: ReportedStep, program: Program | None, device: Any) -> str:
 
 def _limit(named: Chip | None, device: Any, too_large: OutOfMemory | None) -> int | None:
     if named:
-        return named.memory or None
+        return chips.within_limit(named, device).memory or None
     if too_large and too_large.available:
         return too_large.available
     own = chips.of_kind(device.device_kind)

@@ -49,12 +49,20 @@ class Report(Drawable):
     host_bytes: int
     """Host memory for one device, counted as ``peak_bytes`` is."""
     seconds: float | None
-    """A model's step time, at the chip's peak rates. None where there are no figures for the chip, or no program."""
+    """The expected time of a step, by a model. None where there are no figures for the chip, or no program."""
     time_spent: dict[str, float] = field(hash=False)
     """``seconds`` by what the device does or waits for, longest first. The first is what bounds the step."""
     utilization: float | None
     """``flops`` in ``seconds``, as a share of the chip's peak FLOP/s on 16-bit floats."""
     _draw: Callable[["Report"], Page] = field(compare=False)
+    bound_seconds: float | None = None
+    """The same model's time at the chip's peak rates, which no run will beat by much."""
+    mfu: float | None = None
+    """Model FLOPs utilization: as ``utilization``, but of matmuls alone, less what ``jax.checkpoint`` repeats."""
+    rows_per_second: float | None = None
+    """Over all devices, if an argument is named ``batch`` or ``tokens``."""
+    tokens_per_second: float | None = None
+    """Likewise, if that argument holds a matrix of integers."""
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes as dictionaries, lists, strings and numbers, ready for ``json.dump``."""

@@ -24,9 +24,12 @@ class _Architecture(NamedTuple):
 
 _TURING = _Architecture((7, 5), 64, 1024, 64)
 _AMPERE = _Architecture((8, 0), 164, 2048, 64)
+_AMPERE_CARD = _Architecture((8, 6), 100, 1536, 128)
 _ADA = _Architecture((8, 9), 100, 1536, 128)
 _HOPPER = _Architecture((9, 0), 228, 2048, 128)
 _BLACKWELL = _Architecture((10, 0), 228, 2048, 128)
+_BLACKWELL_ULTRA = _Architecture((10, 3), 228, 2048, 128)
+_BLACKWELL_CARD = _Architecture((12, 0), 100, 1536, 128)
 
 
 class _Board(NamedTuple):
@@ -40,6 +43,10 @@ class _Board(NamedTuple):
 _BOARDS = {
     "t4": _Board("Tesla T4", _TURING, 40, 1.59, 4),
     "l4": _Board("NVIDIA L4", _ADA, 58, 2.04, 48),
+    "a10g": _Board("NVIDIA A10G", _AMPERE_CARD, 80, 1.71, 6),
+    "l40s": _Board("NVIDIA L40S", _ADA, 142, 2.52, 96),
+    "rtx-4090": _Board("NVIDIA GeForce RTX 4090", _ADA, 128, 2.52, 72),
+    "rtx-pro-6000": _Board("NVIDIA RTX PRO 6000 Blackwell", _BLACKWELL_CARD, 188, 2.6, 128),
     "a100-pcie-40gb": _Board("NVIDIA A100-PCIE-40GB", _AMPERE, 108, 1.41, 40),
     "a100-pcie": _Board("NVIDIA A100 80GB PCIe", _AMPERE, 108, 1.41, 40),
     "a100-40gb": _Board("NVIDIA A100-SXM4-40GB", _AMPERE, 108, 1.41, 40),
@@ -53,6 +60,7 @@ _BOARDS = {
     "gh200": _Board("NVIDIA GH200 480GB", _HOPPER, 132, 1.98, 50),
     "b200": _Board("NVIDIA B200", _BLACKWELL, 148, 1.965, 126),
     "gb200": _Board("NVIDIA GB200", _BLACKWELL, 152, 2.062, 129),
+    "b300": _Board("NVIDIA B300", _BLACKWELL_ULTRA, 148, 2.032, 126),
 }
 
 

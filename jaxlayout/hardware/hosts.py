@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxlayout.hardware import chips
+from jaxlayout.hardware import chips, probe
 from jaxlayout.hardware.tracing import is_compile_only
 
 
@@ -16,12 +16,25 @@ def agreed(figures: Sequence[float], devices: Sequence[Any]) -> list[float]:
     return _of_every_process(figures, devices)[0].tolist()
 
 
+def slowest(figures: Sequence[float], devices: Sequence[Any]) -> list[float]:
+    """The largest of the processes' values, for each figure."""
+    return _of_every_process(figures, devices).max(0).tolist()
+
+
 def chip_and_budget(
     devices: Sequence[Any], chip: str | chips.Chip | None, memory: int | None
 ) -> tuple[chips.Chip, int]:
-    """The figures to plan with, and the least of the processes' budgets; 0 sets no limit."""
+    """The figures to plan with, and the least of the processes' budgets; 0 sets no limit.
+
+    A GPU that is not in the table is timed.
+    """
     own = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
-    figures = chips.figures_for(own, chip)  # only a GPU's own process can read its limit
+    if chip is None and own.platform == "gpu" and chips.of_kind(own.device_kind) is None:
+        local = tuple(device for device in devices if device.process_index == own.process_index)
+        rates = probe.Rates(*agreed(probe.time_rates(local), devices))
+        figures = probe.timed_chip(local, rates, chips.gpu_limit(own) or 0)
+    else:
+        figures = chips.figures_for(own, chip)  # only a GPU's own process can read its limit
     budgets = _of_every_process([memory or figures.memory], devices)
     return figures, int(min(budgets[budgets > 0], default=0))
 

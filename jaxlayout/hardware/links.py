@@ -93,17 +93,25 @@ class Links:
             ranks = members if self._ranks is None else self._ranks[members]
             latency = (count - 1) * chip.link_latency
             if chip.nvlink_size and len(set(ranks // chip.nvlink_size)) > 1:
-                return GroupLink("PCIe", chip.host_bandwidth, chip.host_bandwidth, latency)
-            return GroupLink("NVLink", chip.link_bandwidth, chip.link_bandwidth, latency)
+                name, bandwidth = "PCIe", chip.host_bandwidth * chip.achieved.pcie
+            else:
+                name, bandwidth = "NVLink", chip.link_bandwidth * chip.achieved.nvlink
+            return GroupLink(name, bandwidth, bandwidth, latency)
         if self._coords is None:
             return GroupLink("ring", chip.link_bandwidth, chip.link_bandwidth, count // 2 * chip.link_latency)
         return _on_torus(chip, self._coords[members], self._coords.max(0) + 1, self._chip_devices)
 
     def _across_islands(self, fast: GroupLink, near: int, islands: int) -> GroupLink:
-        """A gather fetches each island's share over the network once, split among the ``near`` members there."""
+        """On TPUs, a gather fetches each island's share over the network once, split among the ``near`` members there,
+        and then shares it out. NCCL's rings use the network and the node's own links at once.
+        """
         chip, others = self.chip, near * islands - 1
-        gather = (islands - 1) / chip.network_bandwidth + (near - 1) * islands / fast.bandwidth
-        direct = (islands - 1) * near / chip.network_bandwidth + (near - 1) / fast.direct_bandwidth
+        network = chip.network_bandwidth * chip.achieved.network
+        if chip.node_size is None:
+            gather = (islands - 1) / network + (near - 1) * islands / fast.bandwidth
+        else:
+            gather = others / min(near * network, fast.bandwidth)
+        direct = (islands - 1) * near / network + (near - 1) / fast.direct_bandwidth
         name = "network" if near == 1 else f"{fast.name} and network"
         return GroupLink(name, others / gather, others / direct, fast.latency + (islands - 1) * chip.network_latency)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlayout.graph.jaxpr import Value
 from jaxlayout.graph.refs import is_ref
 from jaxlayout.graph.rules import DENSE_PRODUCTS
-from jaxlayout.hardware import chips
+from jaxlayout.hardware import chips, prices
 from jaxlayout.layout.specs import Dims
 from jaxlayout.planner.candidates import Candidates, End
 from jaxlayout.planner.memory import MemoryEstimate
@@ -121,7 +121,9 @@ class Problem:
         cost, chip = TableSum(), self.moves.chip
         for node in self.candidates.nodes:
             every = End(node, tuple(range(len(node.sizes))))
-            cost.add((node.variable,), sum(task.flops for task in node.tasks) / chip.flops * self.shares(every))
+            cost.add(
+                (node.variable,), sum(task.flops for task in node.tasks) / prices.matmul_rate(chip) * self.shares(every)
+            )
         for value, flow in self.candidates.flows.items():
             uses = [use for group in flow.targets.values() for use in group]
             for source, target in flow.edges:
@@ -134,7 +136,7 @@ class Problem:
         for task in self.tasks.arguments:
             if task.reads and chip is not chips.CPU:
                 end, nbytes = self.candidates.end(task, task.writes[0].factors), task.writes[0].value.nbytes
-                cost.add((end.node.variable,), 2 * nbytes / chip.memory_bandwidth * self.shares(end))
+                cost.add((end.node.variable,), prices.memory_seconds(chip, 2 * nbytes) * self.shares(end))
         # Among equally fast plans: split what is fed or fetched at every step, and split leading dimensions first.
         least = max(sum(table.min() for table in cost.values()), _LEAST_SECONDS)
         fed = [task for task in self.tasks.arguments + self.tasks.results if not (task.reads and task.writes)]

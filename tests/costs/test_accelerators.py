@@ -91,7 +91,9 @@ def test_a_large_product_runs_at_its_types_peak(topology, dtype, precision, peak
     def product(a, b):
         return jnp.einsum("ik,jk->ij", a, b, precision=precision, preferred_element_type=result)
 
-    costs = jl.report(product, shaped(mesh, (8 * n, n), "data", dtype=dtype), shaped(mesh, (n, n), dtype=dtype))
+    chip = jl.Chip.like(mesh.devices.flat[0].device_kind).at_peak()
+    a, b = shaped(mesh, (8 * n, n), "data", dtype=dtype), shaped(mesh, (n, n), dtype=dtype)
+    costs = jl.report(product, a, b, chip=chip)
     assert next(iter(costs.time_spent)) == "arithmetic"
     assert costs.time_spent["arithmetic"] == pytest.approx(2 * n**3 / peak, rel=0.01)
 

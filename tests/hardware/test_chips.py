@@ -30,6 +30,11 @@ from jaxlayout.hardware import chips
         ("NVIDIA H100 80GB HBM3", "h100"),
         ("NVIDIA H200", "h200"),
         ("NVIDIA B200", "b200"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("NVIDIA A10G", "a10g"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA GeForce RTX 4090", "rtx-4090"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000"),
     ],
 )
 def test_a_chip_is_found_by_name_and_by_device_kind(kind, name):
@@ -37,7 +42,7 @@ def test_a_chip_is_found_by_name_and_by_device_kind(kind, name):
 
 
 @pytest.mark.parametrize(
-    "kind", ["cpu", "TPU v4 lite", "NVIDIA RTX A1000", "NVIDIA L40S", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"]
+    "kind", ["cpu", "TPU v4 lite", "NVIDIA RTX A1000", "NVIDIA A10", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"]
 )
 def test_other_devices_have_no_figures(kind):
     assert chips.of_kind(kind) is None
@@ -66,6 +71,13 @@ def test_a_report_takes_the_users_own_figures():
 def test_a_bad_figure_is_named(change):
     with pytest.raises(jl.LayoutError, match=f"{next(iter(change))} of the chip 'mine'"):
         dataclasses.replace(MINE, **change)
+
+
+def test_one_call_changes_a_listed_chips_network():
+    slow = jl.Chip.like("H100", network_bandwidth=12.5e9)
+    assert slow == dataclasses.replace(chips.CHIPS["h100"], network_bandwidth=12.5e9)
+    with pytest.raises(jl.LayoutError, match=r"has no network.*network_bandwidth"):
+        jl.Chip.like("h100", network=1)
 
 
 def test_a_gpu_offers_the_share_that_jax_takes():

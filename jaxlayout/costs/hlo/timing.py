@@ -1,4 +1,4 @@
-"""A model of a compiled program's time: its schedule, played through at the chip's peak rates.
+"""A model of a compiled program's time: its schedule, played through at the price list's rates.
 
 The device runs one kernel at a time, in the printed order. A kernel takes the longer of its arithmetic and its memory
 traffic. A transfer occupies a resource, which is main memory, the host's link or the links of some mesh axes, and waits
@@ -27,6 +27,7 @@ _FREE = {
     *("add-dependency", "after-all", "bitcast", "constant", "domain", "get-tuple-element", "opt-barrier"),
     *("parameter", "partition-id", "replica-id", "send", "tuple"),
 }
+_LIBRARY_PRODUCTS = ("__cublas", "__cudnn$conv")
 
 
 class _Transfer(NamedTuple):
@@ -106,11 +107,12 @@ class _Player:
         if instruction.opcode != "while":
             branches = [self.play(body, inside) for body in self.module.bodies(instruction)]
             return max(branches, key=lambda spent: sum(spent.values()))
-        trips = self.module.trips(site)
-        total: dict[str, float] = defaultdict(float)
+        known = self.module.trips(site)
+        trips = 1 if known is None else known
+        total: dict[str, float] = defaultdict(float, {LAUNCHES: prices.launch_seconds(self.chip, trips=trips)})
         for part in ("condition", "body"):
             for cause, seconds in self.play(self.module.callee(instruction, part), inside).items():
-                total[cause] += seconds * (1 if trips is None else trips)
+                total[cause] += seconds * trips
         return total
 
     def _start(self, clock: _Clock, instruction: Instruction) -> None:
@@ -139,9 +141,9 @@ class _Player:
         spaces = [*origin, *ends[0].spaces[:1]]
         if "host" in spaces:
             direction = "from the host" if origin == ["host"] else "to the host"
-            return [_Transfer(HOST, [direction], nbytes / self.chip.host_bandwidth)]
+            return [_Transfer(HOST, [direction], prices.host_seconds(self.chip, nbytes))]
         return [
-            _Transfer(MEMORY, [MEMORY], nbytes * spaces.count("main") / self.chip.memory_bandwidth),
+            _Transfer(MEMORY, [MEMORY], prices.memory_seconds(self.chip, nbytes * spaces.count("main"))),
             _Transfer(ARITHMETIC, [ARITHMETIC], self._arithmetic(inside)),
         ]
 
@@ -165,11 +167,11 @@ class _Player:
 
     def _compute(self, clock: _Clock, kernel: Instruction, inside: Sequence[Instruction]) -> None:
         moved = memory_traffic(self.module, kernel)
-        clock.spend(LAUNCHES, self.chip.kernel_latency)
+        clock.spend(LAUNCHES, prices.launch_seconds(self.chip, kernels=1))
         ends = {
             ARITHMETIC: clock.now + self._arithmetic(inside),
-            MEMORY: clock.book(_Transfer(MEMORY, [MEMORY], moved["main"] / self.chip.memory_bandwidth)),
-            HOST: clock.now + moved["host"] / self.chip.host_bandwidth,
+            MEMORY: clock.book(_Transfer(MEMORY, [MEMORY], prices.memory_seconds(self.chip, moved["main"]))),
+            HOST: clock.now + prices.host_seconds(self.chip, moved["host"]),
         }
         bound = max(ends, key=ends.__getitem__)
         clock.spend(bound, ends[bound] - clock.now)
@@ -178,12 +180,15 @@ class _Player:
         """Matrix and vector units work side by side."""
         vector, matrix = 0.0, 0.0
         for instruction in instructions:
-            if operations := flops_of(instruction):
-                unit = unit_of(instruction)
-                if unit == "vector":
-                    vector += operations / self.chip.flops_for(unit)
-                else:
-                    matrix += operations / self.chip.flops_for(unit)
+            if not (operations := flops_of(instruction)):
+                continue
+            if (unit := unit_of(instruction)) == "vector":
+                vector += prices.vector_seconds(self.chip, operations)
+            elif instruction.opcode == "custom-call" and not instruction.target.startswith(_LIBRARY_PRODUCTS):
+                matrix += prices.attention_seconds(self.chip, operations)
+            else:
+                outputs = instruction.arrays[0].size
+                matrix += float(prices.matmul_seconds(self.chip, unit, outputs, 1, operations / 2 / outputs))
         return max(vector, matrix)
 
     def _collective(self, call: CollectiveCall) -> _Transfer:
