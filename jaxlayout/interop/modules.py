@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlayout.errors import LayoutError, listing
-from jaxlayout.trees import Path, loaded_type, name_of
+from jaxlayout.trees import Path, leaves_of, loaded_type, name_of
 
 Place = tuple[Any, ...]
 """Where a Variable lies among all the objects of a call: the object's number, and then flax's path."""
@@ -180,7 +180,7 @@ def take_apart(params: Any, arguments: Any, paths: Container[Path]) -> tuple[Any
 
     if model is not None:
         params = nnx.state(model, is_trained)
-        arguments = _apart_from(model, is_trained, arguments)
+        arguments = apart_from(model, is_trained, arguments)
     (_, arguments), skeleton, objects = take_out((model, arguments))
     variables = variables_of(objects)
     trained = {at for at, x in variables.items() if model is not None and at[0] == 0 and is_trained(at[1:], x)}
@@ -190,18 +190,78 @@ def take_apart(params: Any, arguments: Any, paths: Container[Path]) -> tuple[Any
     return params, parts.as_state(variables), arguments, parts, objects
 
 
-def _apart_from(model: Any, is_trained: Callable[[Place, Any], bool], arguments: Any) -> Any:
+def apart_from(model: Any, is_trained: Callable[[Place, Any], bool], arguments: Any) -> Any:
     """No gradient flows through a further argument, so one that holds a trained Variable is replaced by its clone."""
+    if not (is_module(model) and objects_in(arguments)):
+        return arguments
     from flax import nnx
 
-    if not objects_in(arguments):
-        return arguments
     trained = {id(x) for path, x in nnx.iter_graph(model) if is_trained(path, x)}
 
     def apart(x: Any) -> Any:
         return nnx.clone(x) if is_object(x) and any(id(node) in trained for _, node in nnx.iter_graph([x])) else x
 
     return jax.tree.map(apart, arguments, is_leaf=is_object)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Split:
+    """An nnx object as a tree that ``jit`` takes. Flattening the object itself would untie what it shares."""
+
+    graphdef: Any
+    """Of all the objects of the call. Only the first has it."""
+    variables: Any
+
+
+def is_split(x: Any) -> bool:
+    return isinstance(x, Split)
+
+
+def split(tree: Any) -> Any:
+    """``tree`` with a ``Split`` for each nnx object. A Variable that several share goes to the first."""
+    if not (objects := list(objects_in(tree).values())):
+        return tree
+    from flax import nnx
+
+    graphdef, state = nnx.split(objects)
+    parts = (Split(None if i else graphdef, state.get(i)) for i in range(len(objects)))
+    return jax.tree.map(lambda x: next(parts) if is_object(x) else x, tree, is_leaf=is_object)
+
+
+def merge(tree: Any) -> Any:
+    """The inverse of ``split``, with new Variables."""
+    if not (parts := list(filter(is_split, jax.tree.leaves(tree, is_leaf=is_split)))):
+        return tree
+    from flax import nnx
+
+    state = nnx.State({i: part.variables for i, part in enumerate(parts) if part.variables is not None})
+    objects = iter(nnx.clone(nnx.merge(parts[0].graphdef, state)))
+    return jax.tree.map(lambda x: next(objects) if is_split(x) else x, tree, is_leaf=is_split)
+
+
+def has_state(tree: Any) -> bool:
+    """Whether a tree holds a Variable that is no ``nnx.Param``, and so may change."""
+    variable = loaded_type("flax.nnx", "Variable")
+    return any(isinstance(leaf.box, variable) and not is_parameter(leaf.box) for leaf in leaves_of(tree))
+
+
+def changes_in(fn: Callable[[], Any], params: Any, args: Any) -> tuple[Any, dict[int, Any]]:
+    """The result of ``fn``, and what it assigns to in each object among ``args``. Frozen weights are left out."""
+    if not (found := objects_in({"args": args})):
+        return fn(), {}
+    from flax import nnx
+
+    model = {("params",): params} if is_module(params) else {}  # what it shares with them is its own
+    result, assigned = watched(fn, [*model.values(), *found.values()], Skeleton(None, (*model, *found)).name)
+    changed = {at: x for at, x in assigned.items() if at[0] >= len(model) and not is_parameter(x)}
+    return result, {i - len(model): x for i, x in nnx.from_flat_state(changed).items()}
+
+
+def make_changes(args: Any, changes: dict[int, Any]) -> None:
+    from flax import nnx
+
+    nnx.update(list(objects_in(args).values()), nnx.State(changes))
 
 
 def is_overwritten(path: Path) -> bool:

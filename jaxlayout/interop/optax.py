@@ -3,7 +3,7 @@
 import re
 import types
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,48 @@ def stand_in(keyword: str, grads: Any) -> Any:
     if keyword.endswith("_fn"):
         return lambda params: sum(jnp.sum(jnp.abs(x) ** 2) for x in jax.tree.leaves(params))
     return jnp.zeros(())
+
+
+class Keywords(NamedTuple):
+    """The extra arguments of an optimizer's update."""
+
+    from_step: tuple[str, ...]
+    """Those of ``value``, ``grad`` and ``value_fn`` that it uses."""
+    from_caller: tuple[str, ...]
+    """Any others that it cannot do without."""
+
+    def stand_ins(self, grads: Any) -> dict[str, Any]:
+        return {name: stand_in(name, grads) for name in (*self.from_step, *self.from_caller)}
+
+
+def keywords_of(tx: Any, params: Any) -> Keywords:
+    """Found by tracing an update of these shapes, since a chain hides its members' signatures."""
+    tx = with_labels_as_trees(as_transformation(tx), {leaf.path for leaf in leaves_of(params)})
+    offered, needed, used = ["value", "grad", "value_fn"], list[str](), set[str]()
+
+    def value_fn(params: Any) -> Any:
+        used.add("value_fn")
+        return stand_in("value_fn", None)(params)
+
+    def update(value: Any, grad: Any, grads: Any, params: Any) -> Any:
+        given = {"value": value, "grad": grad, "value_fn": value_fn}
+        keywords = {name: given[name] for name in offered} | {name: stand_in(name, grads) for name in needed}
+        return tx.update(grads, tx.init(params), params, **keywords)
+
+    grads, jaxpr = differentiated(params), None
+    while jaxpr is None:
+        try:
+            jaxpr = jax.make_jaxpr(update)(jax.ShapeDtypeStruct((), "float32"), grads, grads, params).jaxpr
+        except TypeError as error:
+            refused = re.findall(r"unexpected keyword argument '(\w+)'", str(error))
+            missing = [name for name in missing_keywords(error) if name not in (*offered, *needed)]
+            if not missing and set(refused).isdisjoint(offered):
+                raise
+            offered, needed = [name for name in offered if name not in refused], needed + missing
+    read = {id(x) for equation in jaxpr.eqns for x in equation.invars} | set(map(id, jaxpr.outvars))
+    inputs = {"value": jaxpr.invars[:1], "grad": jaxpr.invars[1 : 1 + len(jax.tree.leaves(grads))]}
+    used |= {name for name, values in inputs.items() if not read.isdisjoint(map(id, values))}
+    return Keywords(tuple(name for name in offered if name in used), tuple(needed))
 
 
 def differentiated(params: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxlayout.interop import modules
 from jaxlayout.layout import specs
 from jaxlayout.planner.summary import rule_lines
 from jaxlayout.training.keywords import axes_argument, gradient_keywords, optimizer_keywords
@@ -23,33 +24,89 @@ def code(candidate: Candidate, space: Space) -> str:
         return [*table, f"{name} = jl.param_shardings({source}, mesh, {rules}{options})"]
 
     lines = ["import jax, optax, jaxlayout as jl", "from jax.sharding import NamedSharding, PartitionSpec as P"]
-    lines += [*filter(None, [model.imports]), "", _mesh(candidate, space)]
+    imports = dict.fromkeys([model.imports, "from flax import nnx" * modules.has_state(job.trees[1:])])
+    lines += [*filter(None, imports), "", _mesh(candidate, space)]
     lines += sharded(0, model.arrays_code, "shardings", "rules")
     rows = _spec(specs.spec_of([setting.mesh.data_axes]))
     for i in filter(job.holds_weights, range(1, len(job.trees))):
         lines += sharded(i, f"args[{i - 1}]", f"arg_shardings_{i - 1}", f"arg_rules_{i - 1}")
         lines[-1] += "  # device_put it once"
     lines.append(f"batch_sharding = NamedSharding(mesh, {rows})  # device_put each batch")
-    gradient = ["    value, grads = grad_fn(params, batch, *args)"]
-    if space.names_axes:
-        gradient = ["    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):", "    " + gradient[0]]
     lines += [
         f"tx = jl.shard_optimizer(optimizer, {model.shardings_code}{_keywords(optimizer_keywords(setting))})",
         f"grad_fn = jl.value_and_grad(loss, tx{_keywords(gradient_keywords(setting, space))})",
         "",
-        "def init(params):  # the result may share buffers with params, and step donates it",
+        "def init(params):  # a copy, since step donates it",
         f"    {model.placing_code}",
         f"    return params, tx.init({model.trained_code})",
         "",
-        "def train_step(params, state, batch, *args):",
-        *gradient,
-        f"    updates, state = tx.update(grads, state, {model.trained_code})",
-        f"    {model.updating_code.format(trained=model.trained_code)}",
-        "    return params, state, value",
+        *_train_step(space),
         "",
         model.jit_code,
     ]
+    if modules.has_state(job.trees[1:]):
+        lines += ["", _UPDATING_OBJECTS]
     return "\n".join(lines) + "\n"
+
+
+_UPDATING_OBJECTS = """\
+pure_step = step
+
+def step(params, state, batch, *args):
+    params, state, *results, changed = pure_step(params, state, batch, *args)
+    nnx.update(objects_in(args), changed)
+    return params, state, *results"""
+
+_FINDING_OBJECTS = """\
+def objects_in(args):
+    is_object = lambda x: isinstance(x, nnx.Pytree | nnx.Variable)
+    return list(filter(is_object, jax.tree.leaves(args, is_leaf=is_object)))
+"""
+
+_VALUE_FN = """\
+value_fn = jax.custom_jvp(lambda trained: trial(trained)[0])
+
+@value_fn.defjvp
+def _(primals, tangents):  # the line search differentiates by grad_fn
+    value, grads = trial(*primals)
+    return value, optax.tree.sum(jax.tree.map(lambda g, t: g * t, grads, *tangents))
+"""
+
+
+def _train_step(space: Space) -> list[str]:
+    job, model = space.job, space.job.model
+    has_objects, searches = modules.has_state(job.trees[1:]), "value_fn" in job.keywords.from_step
+    loss = "value[0]" if job.form.has_aux or job.form.has_state else "value"
+
+    def gradient(params: str, args: str) -> list[str]:
+        line = f"value, grads = grad_fn({params}, batch, *{args})"
+        context = "with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):"
+        return [context, f"    {line}"] if space.names_axes else [line]
+
+    own = job.keywords.from_caller
+    body = [f"*args, {', '.join(own)} = args  # the optimizer's own arguments come last"] if own else []
+    if searches:
+        body += filter(None, [model.keeping_code, "unchanged = nnx.clone(args)" * has_objects])
+        trial = [
+            *gradient(model.trial_code, "nnx.clone(unchanged)" if has_objects else "args"),
+            f"return {loss}, grads",
+        ]
+        body += ["def trial(trained):", *_indented(trial), "", *_VALUE_FN.split("\n")]
+    offered = {"value": loss, "grad": "grads", "value_fn": "lambda trained: value_fn(trained)"}
+    extra = [f"{name}={offered[name]}" for name in job.keywords.from_step] + [f"{name}={name}" for name in own]
+    results = ["params", "state", "value", *["gradient_metrics(grads)"] * (job.gradient_metrics is not None)]
+    results += ["nnx.state(objects_in(args), nnx.Not(nnx.Param))"] * has_objects
+    body += [
+        *gradient("params", "args"),
+        f"updates, state = tx.update({', '.join(['grads', 'state', model.trained_code, *extra])})",
+        model.updating_code.format(trained=model.trained_code),
+        f"return {', '.join(results)}",
+    ]
+    return [*[_FINDING_OBJECTS] * has_objects, "def train_step(params, state, batch, *args):", *_indented(body)]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [line and f"    {line}" for line in lines]
 
 
 def _mesh(candidate: Candidate, space: Space) -> str:

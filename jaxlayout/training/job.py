@@ -18,6 +18,7 @@ from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced
 from jaxlayout.graph.jaxpr import Graph, Value, trace
 from jaxlayout.graph.refs import is_ref, require_none_closed_over
+from jaxlayout.interop.optax import keywords_of
 from jaxlayout.layout.specs import MIN_BYTES
 from jaxlayout.optim.wrapper import shard_optimizer, wrapper_of
 from jaxlayout.training.models import Tree
@@ -50,6 +51,7 @@ class Job:
         args: tuple[Any, ...],
         model: Tree,
         form: LossForm,
+        gradient_metrics: Callable[[Any], Any] | None = None,
     ) -> None:
         if not callable(loss):
             raise LayoutError(f"loss must be a function of (params, batch), not {brief(loss)}. Pass it uncalled.")
@@ -65,6 +67,7 @@ class Job:
             if is_ref(leaf.value):
                 raise LayoutError(f"{leaf.name} is a ref, which a planned step cannot take. {_INSTEAD_OF_REFS}")
         self.loss, self.optimizer, self.model, self.form = loss, optimizer, model, form
+        self.gradient_metrics = gradient_metrics
         self.trees = [_shapes(model.arrays(params)), *map(_shapes, args)]
         """The parameters' arrays, and then each further argument."""
         self.params, self.batch = model.with_arrays(params, self.trees[0]), _shapes(batch)
@@ -155,12 +158,12 @@ class Job:
         tx = shard_optimizer(self.optimizer, jax.tree.map(lambda _: whole, params))
         grads = jax.tree.map(lambda x: x if is_trainable(x) else None, params)
         with jax.sharding.use_abstract_mesh(mesh):
-            state = tx.init(params)
-            graph, _ = trace(tx.update, grads, state, params)
+            state, self.keywords = tx.init(params), keywords_of(self.optimizer, grads)
+            graph, _ = trace(lambda g, *rest: tx.update(g, *rest, **self.keywords.stand_ins(g)), grads, state, params)
         live = live_values(graph)
         is_read = {leaf.path: value in live for leaf, value in zip(leaves, graph.inputs, strict=False)}
         updated = {i: is_read[leaf.path] for i, leaf in enumerate(self.groups[0]) if leaf.path in is_read}
-        return state, list(updated), [i for i in updated if updated[i]]
+        return state, list(updated), [i for i in updated if updated[i] or self.gradient_metrics]
 
 
 def _shapes(tree: Any) -> Any:

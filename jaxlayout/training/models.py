@@ -3,15 +3,17 @@
 Each form says how a step handles it, and how ``TrainingPlan.code`` spells the same.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import optax
 
-from jaxlayout.errors import LayoutError
-from jaxlayout.gradients.tracing import is_trainable
-from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced
+from jaxlayout.errors import LayoutError, brief
+from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced, is_trainable
+from jaxlayout.interop import modules
 from jaxlayout.interop.modules import is_module
+from jaxlayout.training.arguments import strong
 from jaxlayout.trees import floats_as_arrays, leaves_of, loaded_type
 
 
@@ -20,13 +22,15 @@ class Tree:
 
     is_plain, imports = True, ""
     arrays_code, trained_code, shardings_code = "params", "params", "shardings"
-    placing_code = "params = jax.device_put(params, shardings)"
+    placing_code = "params = jax.device_put(jax.device_put(params, shardings), may_alias=False)"
+    keeping_code, trial_code = "", "trained"
+    """For a line search: a line that keeps what the loss may change, and the parameters of one trial."""
     updating_code = "params = optax.apply_updates(params, updates)"
     jit_code = "step = jax.jit(train_step, donate_argnums=(0, 1))"
 
     def arrays(self, params: Any) -> Any:
         """The tree that gets shardings."""
-        return floats_as_arrays(params)
+        return _strong(params)
 
     def with_arrays(self, params: Any, arrays: Any) -> Any:
         return arrays
@@ -35,18 +39,33 @@ class Tree:
         """The tree that the optimizer sees."""
         return params
 
+    def with_trained(self, params: Any, trained: Any) -> Any:
+        return jax.tree.map(lambda new, old: old if new is None else new, trained, params, is_leaf=lambda x: x is None)
+
+    def is_trained(self, path: Any, variable: Any) -> bool:
+        """Of a Variable of an nnx module."""
+        return False
+
     def trained_shardings(self, shardings: Any) -> Any:
         return shardings
 
     def updated(self, params: Any, updates: Any) -> Any:
         return optax.apply_updates(params, updates)
 
+    def split(self, params: Any, args: Sequence[Any]) -> list[Any]:
+        """The parameters and each further argument, with their nnx objects split."""
+        return [params, *modules.split(args)]
+
     def packed(self, argument: Any) -> Any:
-        """An argument of the step, as a tree that ``jax.jit`` takes."""
+        """One of those, as a tree that ``jax.jit`` takes."""
         return argument
 
     def unpacked(self, packed: Any) -> Any:
         return packed
+
+    def returned(self, params: Any, packed: Any) -> Any:
+        """The step's new parameters, in the form of the ``params`` that it got."""
+        return self.unpacked(packed)
 
 
 class EquinoxModel(Tree):
@@ -54,7 +73,11 @@ class EquinoxModel(Tree):
 
     is_plain, imports = False, "import equinox as eqx"
     trained_code = "eqx.filter(params, eqx.is_inexact_array)"
-    placing_code = "params = eqx.filter_shard(params, shardings)"
+    placing_code = (
+        "arrays, others = eqx.partition(eqx.filter_shard(params, shardings), eqx.is_array)\n"
+        "    params = eqx.combine(jax.device_put(arrays, may_alias=False), others)"
+    )
+    trial_code = "eqx.combine(trained, params)"
     updating_code = "params = eqx.apply_updates(params, updates)"
     jit_code = (
         'jitted = eqx.filter_jit(lambda kept, *donated: train_step(*donated, *kept), donate="all-except-first")\n'
@@ -82,18 +105,23 @@ class NnxModule(Tree):
 
     is_plain, imports = False, "from flax import nnx"
     arrays_code = "nnx.state(params)"
-    placing_code = "params = nnx.merge(nnx.graphdef(params), jax.device_put(nnx.state(params), shardings))"
+    placing_code = (
+        "arrays = jax.device_put(jax.device_put(nnx.state(params), shardings), may_alias=False)\n"
+        "    params = nnx.merge(nnx.graphdef(params), arrays)"
+    )
+    keeping_code = "graphdef, before = nnx.split(nnx.clone(params))"
+    trial_code = "nnx.clone(nnx.merge(graphdef, nnx.merge_state(before, trained)))"
     updating_code = "nnx.update(params, optax.apply_updates({trained}, updates))"
     jit_code = """\
 def split_step(split, *rest):
-    params, state, value = train_step(nnx.merge(*split), *rest)
-    return nnx.split(params), state, value
+    params, *results = train_step(nnx.merge(*split), *rest)
+    return nnx.split(params), *results
 
 jitted = jax.jit(split_step, donate_argnums=(0, 1))
 
 def step(params, *rest):
-    split, state, value = jitted(nnx.split(params), *rest)
-    return nnx.merge(*split), state, value"""
+    split, *results = jitted(nnx.split(params), *rest)
+    return nnx.merge(*split), *results"""
 
     def __init__(self, wrt: Any) -> None:
         from flax import nnx
@@ -104,7 +132,7 @@ def step(params, *rest):
         self.trained_code, self.shardings_code = f"nnx.state(params, {name})", f"nnx.filter_state(shardings, {name})"
 
     def arrays(self, params: Any) -> Any:
-        return self._nnx.state(params)
+        return _strong(self._nnx.state(params))
 
     def with_arrays(self, params: Any, arrays: Any) -> Any:
         return self._nnx.merge(self._nnx.graphdef(params), arrays)
@@ -116,20 +144,27 @@ def step(params, *rest):
         return self._nnx.filter_state(shardings, self._wrt)
 
     def updated(self, params: Any, updates: Any) -> Any:
-        self._nnx.update(params, optax.apply_updates(self.trained(params), updates))
+        return self.with_trained(params, optax.apply_updates(self.trained(params), updates))
+
+    def with_trained(self, params: Any, trained: Any) -> Any:
+        self._nnx.update(params, trained)
         return params
 
-    def packed(self, argument: Any) -> Any:
-        """Flattening a module as a tree would untie the weights that it shares."""
-        return _Split(*self._nnx.split(argument)) if is_module(argument) else argument
+    def is_trained(self, path: Any, variable: Any) -> bool:
+        return self._nnx.filterlib.to_predicate(self._wrt)(path, variable)
 
-    def unpacked(self, packed: Any) -> Any:
-        return self._nnx.merge(packed.graphdef, packed.state) if isinstance(packed, _Split) else packed
+    def split(self, params: Any, args: Sequence[Any]) -> list[Any]:
+        return modules.split([params, *args])
+
+    def returned(self, params: Any, packed: Any) -> Any:
+        """The module itself, updated in place as under ``nnx.jit``."""
+        self._nnx.update(params, packed.variables)
+        return params
 
 
-class _Split(NamedTuple):
-    graphdef: Any
-    state: Any
+def _strong(tree: Any) -> Any:
+    arrays, static = flatten(tree, ALL_NUMBERS)
+    return static.rebuild(map(strong, arrays))
 
 
 def form_of(params: Any, args: tuple[Any, ...], wrt: Any) -> Tree:
@@ -144,7 +179,7 @@ def form_of(params: Any, args: tuple[Any, ...], wrt: Any) -> Tree:
     for leaf in leaves_of({"params": floats_as_arrays(None if is_module(params) else params), "args": args}):
         if not is_traced(leaf.value) and (leaf.path[0] == "params" or type(leaf.value) not in ALL_NUMBERS):
             raise LayoutError(
-                f"{leaf.name} is {leaf.value!r}, which a jitted step cannot take. Pass arrays or shapes, "
+                f"{leaf.name} is {brief(leaf.value)}, which a jitted step cannot take. Pass arrays or shapes, "
                 "such as those of jax.eval_shape, and bind anything else to the loss with functools.partial."
             )
     return NnxModule(wrt) if is_module(params) else Tree()

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxlayout.costs.report import report
 from jaxlayout.costs.result import Argument, Report
 from jaxlayout.display.page import Drawable, Page
-from jaxlayout.errors import recorded_warnings
+from jaxlayout.errors import LayoutError, brief, recorded_warnings
 from jaxlayout.gradients.losses import LossForm
 from jaxlayout.hardware import chips
 from jaxlayout.hardware.topology import compile_only_devices
@@ -20,6 +20,7 @@ from jaxlayout.planner.plan import verdict
 from jaxlayout.planner.search import Progress
 from jaxlayout.training.choose import choose
 from jaxlayout.training.code import code
+from jaxlayout.training.evaluation import Evaluation
 from jaxlayout.training.job import Job
 from jaxlayout.training.keywords import pinning_keywords
 from jaxlayout.training.meshes import Meshes
@@ -34,7 +35,10 @@ class TrainingPlan(Drawable):
     """The set-up that ``plan_training`` chose. Print it, train with ``init`` and ``step``, or take its ``code``."""
 
     step: Any
-    """``(params, state, batch, *args) -> (params, state, value)``: jitted, and donating ``params`` and ``state``."""
+    """``(params, state, batch, *args) -> (params, state, value)``: jitted, and donating ``params`` and ``state``.
+
+    The batch may have any number of rows. Keywords go to the optimizer. An nnx object is updated in place.
+    """
     mesh: Mesh
     shardings: Any
     """Of the parameters; for an nnx module, of ``nnx.state(module)``."""
@@ -71,6 +75,20 @@ class TrainingPlan(Drawable):
         ``params`` may be a function of no arguments that makes them. It is jitted, so no device holds them whole.
         """
         return self.step.init(params)
+
+    def evaluate(self, params: Any, batch: Any, /, *args: Any, fn: Callable[..., Any] | None = None) -> Any:
+        """What ``step`` gives as its value, with no gradient and within the plan's memory. ``params`` do not change.
+
+        Args:
+            batch: Any number of rows.
+            fn: A function of the same arguments to run in place of the loss, for metrics or predictions. Its result
+                is returned as it is. Each new function is compiled, so make it once.
+        """
+        return self._evaluation(fn, params, batch, args)
+
+    @functools.cached_property
+    def _evaluation(self) -> Evaluation:
+        return Evaluation(self.step)
 
     @functools.cached_property
     def report(self) -> Report:
@@ -125,6 +143,7 @@ def plan_training(
     has_state: bool = False,
     weighted: bool = False,
     wrt: Any = None,
+    gradient_metrics: Callable[[Any], Any] | None = None,
     mesh: Mesh | Mapping[str, int] | None = None,
     batch_axes: str | Sequence[str] | None = None,
     rules: Any = None,
@@ -156,6 +175,7 @@ def plan_training(
         progress: Whether a search that takes over three seconds reports its stages.
         has_aux: As for ``value_and_grad``, like ``has_state``, ``weighted``, ``batch_axes`` and ``reduce_dtype``.
         wrt: For an nnx module, the filter that picks the parameters to train, such as ``nnx.LoRAParam``.
+        gradient_metrics: A function of the gradients, such as ``optax.tree.norm``. The step returns its result last.
         mesh: A ``Mesh``, or its sizes. This and each later keyword pins the setting of that name in
             ``param_shardings``, ``shard_optimizer`` or ``value_and_grad``. None leaves it to be chosen, and False
             turns it off.
@@ -182,11 +202,13 @@ def plan_training(
         offload=offload,
         reduce_dtype=reduce_dtype,
     ).checked()
+    if gradient_metrics is not None and not callable(gradient_metrics):
+        raise LayoutError(f"gradient_metrics must be a function, like optax.tree.norm, not {brief(gradient_metrics)}.")
     if topology is not None:
         compile_only_devices(topology, slices)  # before any array is made, which would have libtpu look for chips
     form = LossForm(bool(has_aux), bool(has_state), bool(weighted))
     with recorded_warnings():
-        job = Job(loss, optimizer, params, batch, args, form_of(params, args, wrt), form)
+        job = Job(loss, optimizer, params, batch, args, form_of(params, args, wrt), form, gradient_metrics)
     verifier: Verifier | None = (lambda _, lowered, chip: verdict(lowered, chip)) if verify else None
     meshes = Meshes(job, pins, devices, topology, slices)
     return TrainingPlan(*choose(job, pins, meshes, memory, chip, verifier, Progress(progress, name="plan_training")))
