@@ -235,7 +235,7 @@ def merge(tree: Any) -> Any:
         return tree
     from flax import nnx
 
-    state = nnx.State({i: part.variables for i, part in enumerate(parts) if part.variables is not None})
+    state = _joined({i: part.variables for i, part in enumerate(parts) if part.variables is not None})
     objects = iter(nnx.clone(nnx.merge(parts[0].graphdef, state)))
     return jax.tree.map(lambda x: next(objects) if is_split(x) else x, tree, is_leaf=is_split)
 
@@ -261,7 +261,14 @@ def changes_in(fn: Callable[[], Any], params: Any, args: Any) -> tuple[Any, dict
 def make_changes(args: Any, changes: dict[int, Any]) -> None:
     from flax import nnx
 
-    nnx.update(list(objects_in(args).values()), nnx.State(changes))
+    nnx.update(list(objects_in(args).values()), _joined(changes))
+
+
+def _joined(states: dict[int, Any]) -> Any:
+    """One ``State`` of a list of objects, from that of each. A bare Variable is its own."""
+    from flax import nnx
+
+    return nnx.State({i: x.raw_mapping if isinstance(x, nnx.State) else x for i, x in states.items()})
 
 
 def is_overwritten(path: Path) -> bool:

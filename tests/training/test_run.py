@@ -33,6 +33,10 @@ def numbers(*objects):
     return [jax.random.key_data(x) if "key" in str(getattr(x, "dtype", "")) else x for x in leaves]
 
 
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 def step_compiles(records):
     return sum("train_step" in record.getMessage() for record in records)
 
@@ -44,7 +48,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.filterwarnings("ignore:'.value'")
+@pytest.mark.parametrize("kind", slow_but(MODELS, "nnx"))
 def test_objects_after_the_batch_are_updated(kind):
     model, apply = MODELS[kind]()
 
@@ -161,7 +166,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", slow_but(OPTIMIZERS, "backtracking", "its own keyword"))
 def test_the_optimizer_gets_its_extra_arguments(name):
     optimizer, own = OPTIMIZERS[name], {"reward": 3.0} if name == "its own keyword" else {}
 
@@ -185,6 +190,7 @@ def test_the_optimizer_gets_its_extra_arguments(name):
         assert_close(step(*init(W), X, *own.values())[0], plain_step(W, optimizer.init(W))[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_line_search_sees_one_dropout_mask():
     optimizer = OPTIMIZERS["backtracking"]
 
