@@ -48,7 +48,7 @@ class Snapshot:
     def __hash__(self) -> int:
         return self._hash
 
-    def _read(self, x: Any) -> tuple[Hashable, list[Any]]:
+    def _read(self, x: Any) -> tuple[object, list[Any]]:
         """What tells ``x`` from others of its kind, and the objects that it holds."""
         kind = type(x)
         if kind in (str, bytes, int, bool, types.NoneType) or isinstance(x, _VALUES):
@@ -67,7 +67,7 @@ class Snapshot:
         return _contents(x)
 
 
-def _contents(x: Any) -> tuple[Hashable, list[Any]]:
+def _contents(x: Any) -> tuple[object, list[Any]]:
     if isinstance(x, _UNCHANGING):
         return ("is", id(x)), []
     if isinstance(x, type):
