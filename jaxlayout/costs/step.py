@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxlayout import compat
 from jaxlayout.checks.api import Finding, check
+from jaxlayout.costs import stand_ins
 from jaxlayout.costs.hlo.module import Module
 from jaxlayout.display.leaves import Placed, place
 from jaxlayout.errors import LayoutError
@@ -126,11 +127,11 @@ class LoweredStep(ReportedStep):
 
     def _trace(self, fn: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
         if isinstance(fn, compat.JITTED):
-            self.lowered = fn.lower(*args, **keywords)  # type: ignore[attr-defined]
+            self.lowered = stand_ins.lower(fn, *args, **keywords)
             call = functools.wraps(fn)(lambda *xs: fn(*xs, **keywords))
         else:
             jitted = _over_arrays(fn, args, keywords)
-            self.lowered = jitted.lower(*_arrays(args))
+            self.lowered = stand_ins.lower(jitted, *_arrays(args))
             call = functools.wraps(fn, updated=())(lambda *xs: jitted(*_arrays(xs)))
         try:
             graph = trace_call(call, args, {}).graph

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxlayout.costs import stand_ins
 from jaxlayout.costs.compiling import OutOfMemory, try_compile
 from jaxlayout.costs.measure import Measured
 from jaxlayout.display.page import Drawable, Page
 from jaxlayout.errors import LayoutError, integer
 from jaxlayout.graph.calls import require_callable
 from jaxlayout.hardware import chips, hosts
+from jaxlayout.hardware.tracing import traced_for
 from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.planner import summary
 from jaxlayout.planner.moves import Moves
@@ -154,7 +156,9 @@ def choose_plan(
 
     def verify(layouts: Layouts) -> Verdict:
         jitted[id(layouts)] = step.jit(layouts)
-        found = verifier(jitted[id(layouts)].lower(*step.shapes), figures)
+        with traced_for(devices):
+            lowered = stand_ins.lower(jitted[id(layouts)], *step.shapes)
+        found = verifier(lowered, figures)
         peak, seconds = hosts.agreed([found.peak_bytes, found.seconds], devices)
         return found._replace(peak_bytes=int(peak), seconds=seconds)
 

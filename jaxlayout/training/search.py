@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from jaxlayout.costs import stand_ins
 from jaxlayout.costs.hlo.timing import ARITHMETIC
 from jaxlayout.errors import recorded_warnings
 from jaxlayout.hardware.chips import Chip
@@ -205,7 +206,7 @@ class Search:
         with self._progress.stage(f"compiling {candidate.setting}{before}"), recorded_warnings() as caught:
             step = TrainingStep(candidate, space)
             with traced_for(space.meshes.devices):
-                lowered = step.jitted.lower(*step.example())
+                lowered = stand_ins.lower(step.jitted, *step.example())
             verdict = self._verifier(step.mesh, lowered, space.chip)
         peak, seconds = agreed([verdict.peak_bytes, verdict.seconds], space.meshes.devices)
         verdict = verdict._replace(peak_bytes=int(peak), seconds=seconds)
