@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.gradients.differentiation import divide_or_zero
 from jaxlayout.gradients.losses import Arguments
-from jaxlayout.gradients.tracing import divide_or_zero
 from jaxlayout.graph.calls import require_callable
 from jaxlayout.training.step import TrainingStep, WithChanges
 
