@@ -1,15 +1,19 @@
 """Running the loss, or another function of its arguments, in a plan's layouts and with no gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.gradients.api import forward, value_and_grad
 from jaxlayout.gradients.differentiation import divide_or_zero
 from jaxlayout.gradients.losses import Arguments
 from jaxlayout.graph.calls import require_callable
 from jaxlayout.training.step import TrainingStep, WithChanges
+
+_OF_THE_FORWARD_PASS = ("microbatches", "layered", "tile", "batch_axes", "batch_spec")
 
 
 class Evaluation:
@@ -28,15 +32,23 @@ class Evaluation:
         return self._step.delivered(self._jitted(fn, *packed), args)
 
     def _evaluate(self, fn: Callable[..., Any] | None, packed: Any, batch: Any, *packed_args: Any) -> Any:
-        step = self._step
+        step, model = self._step, self._step.job.model
+        keywords = step.keywords_for(batch)
 
-        def whole(packed: Any, batch: Any, *packed_args: Any) -> Any:
+        def run(fn: Callable[..., Any], trained: Any, batch: Any) -> Any:
             params, *args = step.unpacked(packed, packed_args)
-            result, changes = step.watching(lambda: (fn or self._value)(params, batch, *args), params, args)
+            params = model.with_trained(params, trained)
+            result, changes = step.watching(lambda: fn(params, batch, *args), params, args)
             return WithChanges(result, changes) if changes else result
 
+        trained = model.trained(step.unpacked(packed, packed_args)[0])
         with step.mesh_context():
-            return whole(packed, batch, *packed_args)
+            if fn is None and keywords.get("microbatches", 1) > 1 and not keywords.get("whole_batch"):
+                # A pinned count gives the mean of the micro-batches' losses. The compiler drops the unread gradient.
+                grad_fn = value_and_grad(step.job.loss, step.tx, **keywords)
+                return run(lambda *args: grad_fn(*args)[0], trained, batch)
+            options = {name: x for name, x in keywords.items() if name in _OF_THE_FORWARD_PASS}
+            return forward(functools.partial(run, fn or self._value), step.tx, **options)(trained, batch)
 
     def _value(self, params: Any, batch: Any, *args: Any) -> Any:
         """What the step returns as its value, for the whole batch."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxlayout.errors import LayoutError, recorded_warnings, warn
 from jaxlayout.gradients.api import value_and_grad
+from jaxlayout.gradients.batch import has_rows
 from jaxlayout.graph.calls import flatten
 from jaxlayout.hardware.tracing import is_compile_only, traced_for
 from jaxlayout.interop import modules
@@ -44,6 +46,7 @@ class TrainingStep:
         self.mesh, self._is_compile_only = mesh, is_compile_only(mesh.devices.flat[0])
         self.tx = shard_optimizer(job.optimizer, job.model.trained_shardings(own), **optimizer_keywords(setting))
         self._keywords, self._names_axes = gradient_keywords(setting, space), space.names_axes
+        self._replicas, self._is_count_pinned = setting.mesh.data, space.pins.microbatches is not None
         self._rows = NamedSharding(mesh, specs.spec_of([setting.mesh.data_axes]))
         self._layouts = [Layouts("params", own), *(Layouts(f"args/{i}", x) for i, x in enumerate(others))]
         self._donations = Donations()
@@ -89,6 +92,17 @@ class TrainingStep:
                 "run. On the real ones, use its code, or call plan_training without topology."
             )
 
+    def keywords_for(self, batch: Any) -> dict[str, Any]:
+        """Those of ``value_and_grad``. Another number of rows gets micro-batches of about the planned size."""
+        rows = max((len(x) for x in jax.tree.leaves(batch) if has_rows(x)), default=0)
+        count, layered = self._keywords.get("microbatches", 1), self._keywords.get("layered", 1)
+        keeps_the_pin = self._is_count_pinned and not self._keywords.get("whole_batch")
+        if rows == self.job.rows or (keeps_the_pin and rows % (count * self._replicas) == 0):
+            return self._keywords
+        needed = max(math.ceil(count * rows / self.job.rows), 1)
+        group = min(count if layered is True else layered, needed)
+        return self._keywords | {"whole_batch": True, "microbatches": needed + -needed % group, "layered": group}
+
     def mesh_context(self) -> contextlib.AbstractContextManager[Any]:
         """For a loss that names the mesh's axes."""
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self._names_axes else contextlib.nullcontext()
@@ -132,7 +146,7 @@ class TrainingStep:
     def _train(self, packed: Any, state: Any, batch: Any, packed_args: Any, keywords: Any) -> tuple[Any, ...]:
         job, model = self.job, self.job.model
         _warn_of_other_shapes(batch, job.batch)
-        grad_fn = value_and_grad(job.loss, self.tx, **self._keywords)
+        grad_fn = value_and_grad(job.loss, self.tx, **self.keywords_for(batch))
 
         def loss_in(result: Any) -> Any:
             return result[0] if job.form.has_aux or job.form.has_state else result

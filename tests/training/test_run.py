@@ -234,6 +234,40 @@ def test_evaluation_gives_the_steps_value_or_another_functions():
     assert_close(p.evaluate(params, X, 0), p.step(params, state, X, 0)[2])
 
 
+@pytest.mark.parametrize("rows", [1, 13, 48])
+def test_any_number_of_rows(rows):
+    def centred(w, x):
+        y = jnp.tanh(x @ w)
+        return jnp.square(y - 0.5 * y.mean(0)).sum(), y[:, 0]
+
+    p, x = plan(centred, SGD, W, X, has_aux=True), RNG.normal(size=(rows, 8)).astype("float32")
+    (value, aux), grad = jax.value_and_grad(centred, has_aux=True)(W, x)
+    params, state = p.init(W)
+    assert_close(p.evaluate(params, x), (value, aux[None]), atol=1e-4)
+    assert_close(p.step(params, state, x)[::2], (W - 0.1 * grad, (value, aux[None])), atol=1e-4)
+
+
+def test_a_pinned_count_is_kept_where_the_rows_divide():
+    def spread(w, x):
+        return (x @ w).var(0).mean()
+
+    with pytest.warns(jl.LayoutWarning, match="microbatches"):
+        p = plan(spread, SGD, W, X, microbatches=2)
+    params, halves = p.init(W)[0], X.reshape(2, 2, 4, 8).swapaxes(0, 1).reshape(2, 8, 8)
+    assert_close(p.evaluate(params, X), np.mean([spread(W, x) for x in halves]))
+    assert_close(p.evaluate(params, X[:7]), spread(W, X[:7]))
+
+
+def test_evaluating_more_rows_takes_little_more_memory():
+    def ranked(w, x):
+        return jax.nn.logsumexp(jnp.sort(x @ w), 1).mean()
+
+    w, x = np.tile(W, (1, 64)), np.tile(X, (8, 1))
+    p = plan(ranked, SGD, w, x, microbatches=4, verify=True)
+    more = jax.device_put(np.tile(x, (4, 1))[:-2], p.batch_shardings)
+    assert jl.report(p.evaluate, p.init(w)[0], more).peak_bytes <= p.peak_bytes
+
+
 def test_errors_name_the_leaf():
     p = plan(lambda params, x: loss(params["w"], x), SGD, {"w": W}, X)
     params, state = p.init({"w": W})
