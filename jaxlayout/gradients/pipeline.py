@@ -19,6 +19,7 @@ from jaxlayout.gradients.passes.loops import schedule_loops
 from jaxlayout.gradients.passes.lowering import lower_collectives
 from jaxlayout.gradients.passes.microbatches import repeat_for_microbatches
 from jaxlayout.gradients.passes.own_rows import batch_own_rows
+from jaxlayout.gradients.passes.scaling import scale_last
 from jaxlayout.gradients.passes.solves import open_solves
 from jaxlayout.gradients.passes.tiles import tile_large_values
 from jaxlayout.graph import printer, verifier
@@ -29,6 +30,7 @@ Pass = Callable[[Graph, Context], Graph]
 PASSES: tuple[Pass, ...] = (
     open_solves,  # a linear solve becomes its solver's ops, which the analyses can read
     batch_own_rows,  # x[arange(rows), y] becomes a lookup within each row
+    scale_last,  # a cotangent that only scales the backward pass is applied after it, so that nothing is recomputed
     cut_batch,  # with whole_batch, each region in which rows stay apart becomes a loop over micro-batches
     repeat_for_microbatches,  # without it, the graph is of one micro-batch, and all of it becomes such a loop
     tile_large_values,  # with tile, logits, attention scores and the like are made a piece at a time

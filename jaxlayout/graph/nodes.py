@@ -84,7 +84,7 @@ class Loop(NamedTuple):
     state: int
     summed: int
     totals: tuple[Total, ...] = ()
-    """One for each sum, once the collectives are decided."""
+    """One for each sum, where the collectives have been decided."""
     places: tuple[tuple[int, int, int] | None, ...] = ()
     """For each sliced input that is a piece of the whole batch, the ``Place`` of its rows."""
 

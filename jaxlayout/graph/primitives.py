@@ -159,10 +159,10 @@ def reorders(op: Op) -> bool:
     return op.params["dimensions"] is not None
 
 
-def is_zeros(op: Op) -> bool:
-    source = op.inputs[0] if op.name == "broadcast_in_dim" else None
-    is_literal = source is not None and source.is_constant and not isinstance(source.contents, jax.Array)
-    return bool(source and is_literal and not source.shape and np.asarray(source.contents) == 0)
+def is_zero(value: Value) -> bool:
+    """Whether a value is a literal zero."""
+    is_literal = value.is_constant and not value.shape and not isinstance(value.contents, jax.Array | jax.Ref)
+    return is_literal and bool(np.asarray(value.contents) == 0)
 
 
 def padding(op: Op) -> Sequence[tuple[int, int, int]]:

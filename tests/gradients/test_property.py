@@ -58,6 +58,34 @@ def dense(h, w):
     return jnp.tanh(h @ w)
 
 
+def with_keys(w, h, ids, rate):
+    """A rate of zero leaves the keys unused, as flax's dropout does."""
+
+    def layer(h, inputs):
+        return dense(h, inputs[0]) * (jax.random.bernoulli(inputs[1], 1 - rate, h.shape) if rate else 1), None
+
+    return lax.scan(layer, h, (w, jax.random.split(jax.random.key(ids.sum()), STACKED)))[0]
+
+
+def with_counters(w, h, ids):
+    """Integers and booleans that are carried, sliced and stacked, some of them unused."""
+
+    def layer(carry, inputs):
+        (h, count, seen), (w, shift, _) = carry, inputs
+        chosen = (ids + shift + count) % 2 == 0
+        return (jnp.where(chosen[..., None], dense(h, w), h), count + 1, seen | chosen), (count, chosen)
+
+    start = h, ids.max(), ids > 5
+    (h, _, seen), (counts, _) = lax.scan(layer, start, (w, np.arange(STACKED), jnp.stack([ids > 1] * STACKED)))
+    return h * (1 + seen[..., None]) / (1 + counts[-1] % 2)
+
+
+def through_a_ref(w, h, ids):
+    ref = jax.new_ref(jnp.zeros_like(ids))
+    ref[...] = ids % 3
+    return dense(dense(h, w[0]) * ref[...][..., None], w[1])
+
+
 # From a stack of matrices, activations shaped (rows, TOKENS, WIDTH) and token ids, to new activations.
 LAYERS = {
     "dense": lambda w, h, ids: dense(h, w[0]),
@@ -75,6 +103,13 @@ LAYERS = {
     "branch": lambda w, h, ids: lax.cond(h.sum() > 0, lambda: dense(h, w[0]), lambda: h @ w[1]),
     "convolved": convolved,
     "experts": experts,
+    "dropout": lambda w, h, ids: with_keys(w, h, ids, 0.2),
+    "unused keys": lambda w, h, ids: with_keys(w, h, ids, 0),
+    "counters": with_counters,
+    "a ref": through_a_ref,
+    "NumPy constants": lambda w, h, ids: dense(
+        dense(h, w[0])[..., np.arange(WIDTH)[::-1]] * np.tri(TOKENS, WIDTH), w[1]
+    ),
 }
 
 # A mesh, and how the batch is split over it.
@@ -105,7 +140,8 @@ class Case:
 def draw(seed):
     rng = random.Random(seed)
     sizes, batch_spec = rng.choice(MESHES)
-    layers = [(rng.choice([*LAYERS]), rng.choice("ab"), rng.choice(["as it is"] * 4 + [*WEIGHTS])) for _ in range(2)]
+    names = [*LAYERS, *list(LAYERS)[-5:]]  # those with values that are not floats come twice as often
+    layers = [(rng.choice(names), rng.choice("ab"), rng.choice(["as it is"] * 4 + [*WEIGHTS])) for _ in range(2)]
 
     def spec():
         axes = [axis for axis in sizes if rng.random() < 0.6]

@@ -1,5 +1,6 @@
 """Cutting a graph that was traced on the whole batch into micro-batches, without changing what it computes."""
 
+import math
 from collections.abc import Sequence
 
 from jaxlayout.errors import warn
@@ -49,17 +50,17 @@ def cut_into(apart: Independence, pieces: Pieces) -> Graph:
 
 
 def _warn_if_whole(apart: Independence, batch: list[Value]) -> None:
-    """Micro-batches bound nothing if most of the arithmetic on the batch needs all rows at once."""
+    """Micro-batches bound nothing if much of the arithmetic on the batch needs all rows at once."""
     graph, work = apart.graph, {True: 0.0, False: 0.0}
     with_rows = {value for value in downstream(graph, batch) if value in apart.places}
     for op, enclosing in walk(graph):
         if is_heavy(op) and not with_rows.isdisjoint(x for each in (op, *enclosing) for x in each.inputs):
-            work[apart.is_piecewise(op)] += flops(op)
-    if work[False] > work[True]:
+            work[apart.is_piecewise(op)] += flops(op) * math.prod(each.trips for each in enclosing)
+    if work[False] > work[True] / 4:
         whole = [op for op in graph.ops if not apart.is_piecewise(op) and not with_rows.isdisjoint(op.inputs)]
         cause = max(whole, key=flops)
         warn(
-            f"Most of the loss runs on the whole batch at once, because {cause.name} at {cause.source} may mix the "
+            f"Much of the loss runs on the whole batch at once, because {cause.name} at {cause.source} may mix the "
             "rows, or has an effect. The result is exact, but micro-batches save little memory. If it treats rows "
             "apart, declare that with jaxlayout.kernel."
         )

@@ -14,7 +14,7 @@ from jaxlayout.gradients.passes.layered import run_layered
 from jaxlayout.gradients.passes.schedule import Schedule
 from jaxlayout.graph import nodes
 from jaxlayout.graph.jaxpr import LOOP, Graph, Op, retraced
-from jaxlayout.graph.nodes import Inputs, Loop, Outputs
+from jaxlayout.graph.nodes import Inputs, Loop, Outputs, Total
 from jaxlayout.graph.replace import replaceable, replaced
 from jaxlayout.graph.walk import holds, replay
 from jaxlayout.layout import specs
@@ -27,14 +27,15 @@ def schedule_loops(graph: Graph, context: Context) -> Graph:
 def _run(context: Context, op: Op, *args: Any) -> list[Any]:
     (body,), loop = op.bodies, nodes.loop_of(op)
     data_axes = specs.used_axes(axes for dims in loop.sliced for axes in dims)
+    totals = loop.totals or [Total((), (None,) * len(value.shape)) for value in body.outputs[: loop.summed]]
 
     def place(sums: Sequence[Any]) -> list[Any]:
-        layouts = ([*((axis,) for axis in total.terms), *total.dims] for total in loop.totals)
+        layouts = ([*((axis,) for axis in total.terms), *total.dims] for total in totals)
         return [specs.constrain_open(x, dims, context.mesh) for x, dims in zip(sums, layouts, strict=True)]
 
     def may_write(number: int, writer: Op, dim: int) -> bool:
         """Writing in place along a split dimension would cost traffic."""
-        terms, dims = loop.totals[number]
+        terms, dims = totals[number]
         if writer.name in SCATTER_ADDS:
             return specs.used_axes(dims).isdisjoint(data_axes)
         return not (*terms, *dims)[dim]

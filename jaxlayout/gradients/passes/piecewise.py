@@ -20,6 +20,7 @@ from jaxlayout.graph.analysis.splits import JOINS, SUM, Form, Place
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.nodes import Inputs, Loop, Outputs, trace_trip
 from jaxlayout.graph.walk import Values
+from jaxlayout.layout import specs
 
 MakeLoop = Callable[[Graph, Inputs, Loop], Outputs]
 
@@ -70,7 +71,7 @@ class Piecewise:
         pieces, form = self.pieces, self.apart.form
         summed = [x for x in region.results if form(x) == SUM and jnp.issubdtype(x.dtype, jnp.inexact)]
         stacked = [x for x in region.results if x not in summed]
-        taken = self._taken(region)
+        taken, values = self._operands(region, values)
         makers = {value: op for op in repeated for value in op.outputs}
 
         def trip(number: Any, rows: Any, is_real: Any, *parts: Any) -> list[Any]:
@@ -83,7 +84,7 @@ class Piecewise:
                 jnp.arange(pieces.count),
                 pieces.split(jnp.arange(pieces.length), Place(0)),
                 pieces.split(jnp.ones(pieces.length, bool), Place(0), fill=False),
-                *(pieces.split(explicit.without_type(values[value]), place) for value, place in taken),
+                *(pieces.split(explicit.without_type(x), place) for (_, place), x in taken.items()),
             ]
             places = None, Place(0), Place(0), *(place for _, place in taken)
             layouts = tuple(pieces.dims(x.ndim - 1, at) if at else () for x, at in zip(sliced, places, strict=True))
@@ -93,12 +94,20 @@ class Piecewise:
             whole |= {x: self._together(each, form(x)) for x, each in zip(stacked, results.stacked, strict=True)}
         return [whole[value] for value in region.results]
 
-    def _taken(self, region: Region) -> list[tuple[Value, Place]]:
-        """The whole values of which each trip takes a piece."""
-        made = {value for op in region.ops for value in op.outputs}
-        wanted = (pair for op in region.ops for pair in zip(op.inputs, self.apart.wants(op), strict=True))
-        outside = ((x, want) for x, want in wanted if x not in made or self.apart.form(x) not in (None, want))
-        return list(dict.fromkeys((x, want) for x, want in outside if isinstance(want, Place)))
+    def _operands(self, region: Region, values: Values) -> tuple[dict[tuple[Value, Place], Any], Values]:
+        """The whole values of which each trip takes a piece; and ``values``, gathered where each trip needs all."""
+        made, taken, gathered = {y for op in region.ops for y in op.outputs}, {}, Values(values)
+        for op in region.ops:
+            for value, want in zip(op.inputs, self.apart.wants(op), strict=True):
+                if value in made and self.apart.form(value) in (None, want):
+                    continue
+                if isinstance(want, Place):
+                    taken[value, want] = values[value]
+                elif (place := self.apart.places.get(value)) and self.pieces.devices > 1:
+                    with op.context():
+                        x = explicit.without_type(values[value])
+                        gathered[value] = specs.constrain_open(x, [*[None] * place.dim, ()], self.pieces.mesh)
+        return taken, gathered
 
     def _together(self, each: Any, form: Form) -> Any:
         if isinstance(form, Place):
@@ -140,13 +149,13 @@ class _Piece:
                 return self._converted(value, outer[value], want, is_made=False)
             for op in _ancestors(value, makers, made):
                 run(op)
-            return made[value] if value in zeros else self._converted(value, made[value], want)
+            return made[value] if want == SUM and value in zeros else self._converted(value, made[value], want)
 
         def run(op: Op) -> None:
             with op.context():
                 xs = list(map(read, op.inputs, self._apart.wants(op)))
             made.update(zip(op.outputs, self._apply(op, xs), strict=True))
-            if primitives.is_zeros(op):
+            if op.name == "broadcast_in_dim" and primitives.is_zero(op.inputs[0]):
                 zeros.update(op.outputs)
 
         for op in ops:

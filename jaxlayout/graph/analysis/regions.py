@@ -33,7 +33,7 @@ class Region(NamedTuple):
     results: list[Value]
     """What is put together afterwards."""
     is_light: bool
-    """Whether it only adds up arrays that exist already, which the compiler does best without a loop."""
+    """Whether it needs no loop, since it only finishes sums or adds up arrays that exist already."""
 
 
 def regions(graph: Graph, apart: Independence, count: int, largest: float = math.inf) -> list[Op | Region]:
@@ -192,7 +192,8 @@ class _Planner:
         slots, steps = self._slots(loops), list[Op | Region]()
         for number, ops in enumerate(loops):
             results = [y for op in ops if self._runs[op][0] == number for y in op.outputs if y in kept]
-            is_light = number < len(loops) - 1 and self._is_light(ops, results)
+            has_pieces = any(op.bodies or op in self._apart.splits for op in ops)
+            is_light = not has_pieces or (number < len(loops) - 1 and self._is_light(ops, results))
             steps += [*slots[number], *([Region(ops, results, is_light)] if results else [])]
         return steps + slots[len(loops)]
 

@@ -70,7 +70,7 @@ class Reductions:
     def total(self, value: Value, terms: Axes) -> Total:
         """How to hold the running sum that ends as ``value``, unreduced over ``terms``."""
         if value not in self._results:
-            return Total(terms, tuple(None for _ in value.shape))
+            return Total(terms, tuple(axes or None for axes in specs.without(self._layout(value), terms)))
         target = self.targets[self._results.index(value)]
         if not terms and specs.used_axes(target.accumulator).isdisjoint(self._axes):
             # What is reduced in every micro-batch anyway might as well be kept in the smaller layout.
