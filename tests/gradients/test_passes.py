@@ -126,7 +126,7 @@ def test_schedule_loops():
         == "scan [gather_weight dot dot reduce_gradient] shard_map"
     )
     layered = outlines("schedule_loops", fsdp=True, microbatches=2, layered=2)[1]
-    assert layered.startswith("gather_weight scan [dot dot] reduce_gradient")
+    assert layered.startswith("gather_weight scan [dot] scan [dot] reduce_gradient")
 
 
 def test_lower_collectives():
