@@ -28,15 +28,15 @@ def rows_and_tokens(arguments: Sequence[Placed]) -> tuple[int | None, int | None
     return max(shapes, key=math.prod, default=[None])[0], max(tokens, default=None)
 
 
-def throughput(report: Report, chip: Chip) -> list[Note]:
-    """The rate of work, the MFU, and the bound."""
-    said = []
+def throughput(report: Report, chip: Chip, seconds: float) -> list[Note]:
+    """The rate of work, the MFU and the bound, of a step that takes ``seconds``: the report's, or a measured time."""
+    said, faster = [], (report.seconds or 0) / seconds if seconds else 0
     if report.tokens_per_second or report.rows_per_second:
         rates = {"tokens": report.tokens_per_second, "rows": report.rows_per_second}
-        said.append(" and ".join(f"{_figure(n)} {name}" for name, n in rates.items() if n) + " a second.")
-    if report.mfu:
-        said.append(f"MFU {report.mfu:.1%}.")
-    if report.bound_seconds and chip.achieved != AT_PEAK:
+        said.append(" and ".join(f"{_figure(faster * n)} {name}" for name, n in rates.items() if n) + " a second.")
+    if report.mfu and chip.device_kind != "cpu":
+        said.append(f"MFU {faster * report.mfu:.1%}.")
+    if report.bound_seconds and chip.achieved != AT_PEAK and not is_timed(chip):
         said.append(f"At the chip's peak rates it would take {duration(report.bound_seconds)}.")
     return [Note(" ".join(said), label="Pace")] if said else []
 

@@ -52,7 +52,8 @@ class Details(NamedTuple):
 def page(report: Report, details: Details) -> Page:
     parts: list[Part] = [_verdict(report)]
     if details.chip and report.seconds:
-        parts += [_time_verdict(report, details.chip), *pace.throughput(report, details.chip), *details.assumptions]
+        parts.append(_time_verdict(report, details.chip))
+        parts += [*pace.throughput(report, details.chip, report.seconds), *details.assumptions]
     parts += [Note(advice.message, "warning", _LABELS[advice.kind]) for advice in report.advice]
     findings = sorted(report.findings, key=lambda finding: -finding.nbytes)
     parts += [Note(finding.message, "warning", _LABELS[finding.kind]) for finding in findings[:_FINDINGS]]

@@ -8,6 +8,7 @@ from jaxlayout.hardware.hosts import chip_and_budget
 from jaxlayout.layout.sizes import memory_limit
 from jaxlayout.planner.search import Progress
 from jaxlayout.training.job import Job
+from jaxlayout.training.measure import by_the_clock, require_measurable
 from jaxlayout.training.meshes import Meshes
 from jaxlayout.training.refusal import nothing_fits
 from jaxlayout.training.search import Forecast, Search, Verifier
@@ -23,8 +24,10 @@ def choose(
     chip: str | chips.Chip | None,
     verifier: Verifier | None,
     progress: Progress,
+    measure: bool = False,
 ) -> tuple[Search, Forecast]:
     """The search, with ``verifier`` to judge each finalist, and its winner."""
+    require_measurable(measure, verifier is not None, meshes.devices)
     figures, budget = chip_and_budget(meshes.devices, chip, memory_limit(memory))
     if figures is chips.CPU:
         # Its caches decide the memory traffic. So, as in `plan`, only arithmetic is weighed against copying.
@@ -33,6 +36,8 @@ def choose(
         search = Search(Space(job, pins, meshes, figures, progress), budget, verifier, progress)
         if (chosen := search.run()) is None:
             raise nothing_fits(search)
+        if measure:
+            chosen = by_the_clock(search, progress)
     setting, placed, _ = chosen.candidate
     compiling = search.attempts[setting].warnings if verifier else []
     for message in dict.fromkeys([*search.space.warnings, *placed.warnings, *compiling]):

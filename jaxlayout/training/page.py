@@ -4,10 +4,12 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from jaxlayout.costs import pace
 from jaxlayout.costs.result import Report
 from jaxlayout.display.page import Page
 from jaxlayout.display.parts import Bar, Cell, Note, Part, Point, Scatter, Table, Tone, Toned, counted
 from jaxlayout.errors import listing
+from jaxlayout.hardware.chips import Chip
 from jaxlayout.training.reasons import Reasons
 from jaxlayout.training.search import Forecast, Search
 from jaxlayout.training.settings import Setting
@@ -23,13 +25,17 @@ def page(search: Search, chosen: Forecast) -> Page:
     spent = spent or chosen.candidate.estimate.time_spent
     source = "as compiled" if attempt else "estimated, not compiled"
     room = f" of {size(search.budget)}" if search.budget < math.inf else ""
+    clocked, placed = search.clocked.get(setting), chosen.candidate.placement
+    modelled = duration(chosen.seconds)
     parts: list[Part] = [
         Note(f"Each device needs {size(chosen.peak_bytes)}{room}, {source}.", "good" if attempt else "warning", "Fits"),
         Note(
-            f"{duration(chosen.seconds)} a step by a model of the {space.chip.name}, {source}; bound by "
-            f"{next(iter(spent))}. Real runs are usually slower.",
+            f"{duration(clocked)} a step, as timed here. The model gives {modelled}."
+            if clocked
+            else f"{modelled} a step by a model of the {space.chip.name}, {source}; bound by {next(iter(spent))}.",
             label="Time",
         ),
+        *pace.assumptions(space.chip, spent, "network" in placed.links.along(placed.mesh.axis_names).name),
         Table(["", "", "why"], list(Reasons(search, chosen, forecasts).rows()), "Settings"),
     ]
     parts += _cautions(search, setting)
@@ -48,9 +54,10 @@ def page(search: Search, chosen: Forecast) -> Page:
     return Page("Training plan", parts, f"for {count} × {device.device_kind}: {setting}")
 
 
-def with_findings(shown: Page, report: Report) -> Page:
+def with_findings(shown: Page, report: Report, chip: Chip, seconds: float) -> Page:
     """The page, with what the compiled step's report says that a plan's user must know."""
-    notes = [Note(x.message, "bad", "Gathered batch") for x in report.advice if x.kind == "batch-gather"]
+    notes = pace.throughput(report, chip, seconds)
+    notes += [Note(x.message, "bad", "Gathered batch") for x in report.advice if x.kind == "batch-gather"]
     notes += [Note(x.message, "warning", "Conflict") for x in report.findings if x.kind == "conflict"]
     notes += [Note(text, "warning", "Not priced") for text in report.uncounted]
     return dataclasses.replace(shown, parts=[*shown.parts[:2], *notes, *shown.parts[2:]])
@@ -95,6 +102,7 @@ def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> 
         is_new = all(forecast.candidate.setting.distance(x.candidate.setting) >= 0.2 for x in shown)
         if is_new and len(shown) <= _RUNNERS_UP:
             shown.append(forecast)
+    ordered = [chosen, *sorted(shown[1:], key=lambda x: (not x.fits(search.budget), x.seconds))]
     rows: list[list[Cell]] = [
         [
             str(x.candidate.setting),
@@ -102,9 +110,15 @@ def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> 
             size(x.peak_bytes),
             Toned(_status(x, chosen, search), _tone(x, chosen, search)),
         ]
-        for x in [chosen, *sorted(shown[1:], key=lambda x: (not x.fits(search.budget), x.seconds))]
+        for x in ordered
     ]
-    return Table(["", ">time", ">memory", ""], rows, f"The best of {counted(len(forecasts), 'setting')}")
+    columns = ["", ">time", ">memory", ""]
+    if search.clocked:
+        columns[1:2] = [">measured", ">modelled"]
+        for row, x in zip(rows, ordered, strict=True):
+            seconds = search.clocked.get(x.candidate.setting)
+            row.insert(1, "" if seconds is None else duration(seconds) if seconds < math.inf else "failed")
+    return Table(columns, rows, f"The best of {counted(len(forecasts), 'setting')}")
 
 
 def _status(forecast: Forecast, chosen: Forecast, search: Search) -> str:

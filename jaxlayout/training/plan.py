@@ -50,7 +50,9 @@ class TrainingPlan(Drawable):
     settings: dict[str, Any]
     """What was chosen, as the keywords of ``plan_training`` that pin it."""
     seconds: float
-    """The modelled time of one step."""
+    """The time of one step: modelled, unless ``measured``."""
+    measured: bool
+    """Whether the step was chosen by the clock, and ``seconds`` is what it took."""
     peak_bytes: int
     """Per device."""
     verified: bool
@@ -66,6 +68,7 @@ class TrainingPlan(Drawable):
         self.shardings, self.arg_shardings = placed.shardings[0], tuple(placed.shardings[1:])
         self.settings = pinning_keywords(chosen.candidate, space)
         self.seconds, self.peak_bytes, self.verified = chosen.seconds, round(chosen.peak_bytes), attempt is not None
+        self.measured, self.seconds = setting in search.clocked, search.clocked.get(setting, self.seconds)
         self.code, self._shown = code(chosen.candidate, space), page(search, chosen)
         self._chip, self._budget = space.chip, int(search.budget) if search.budget < math.inf else None
 
@@ -123,7 +126,7 @@ class TrainingPlan(Drawable):
         return f"<{self._shown.title} {self._shown.subtitle}>"
 
     def _page(self) -> Page:
-        return with_findings(self._shown, self.report) if self.verified else self._shown
+        return with_findings(self._shown, self.report, self._chip, self.seconds) if self.verified else self._shown
 
 
 def plan_training(
@@ -138,6 +141,7 @@ def plan_training(
     memory: int | str | None = None,
     chip: str | chips.Chip | None = None,
     verify: bool = True,
+    measure: bool = False,
     progress: bool = True,
     has_aux: bool = False,
     has_state: bool = False,
@@ -157,7 +161,7 @@ def plan_training(
     offload: bool | None = None,
     reduce_dtype: Any = None,
 ) -> TrainingPlan:
-    """Choose the mesh, layouts and memory settings that make a training step fastest within a budget. Nothing is run.
+    """Choose the mesh, layouts and memory settings that make a training step fastest within a budget.
 
     The mathematics never changes: the batch is cut into micro-batches only if the loss is a mean over independent rows.
 
@@ -172,6 +176,7 @@ def plan_training(
         memory: The budget of one device, in bytes or as text such as "16GiB". By default, all that JAX may use.
         chip: Whose rates and memory to plan for, such as "v5e" or a ``Chip``. By default, the devices' own.
         verify: Compile the finalists, usually three. Otherwise nothing is compiled, and the figures are estimates.
+        measure: Run up to six finalists for a few steps on zeros, on the devices that are here, and take the fastest.
         progress: Whether a search that takes over three seconds reports its stages.
         has_aux: As for ``value_and_grad``, like ``has_state``, ``weighted``, ``batch_axes`` and ``reduce_dtype``.
         wrt: For an nnx module, the filter that picks the parameters to train, such as ``nnx.LoRAParam``.
@@ -211,4 +216,5 @@ def plan_training(
         job = Job(loss, optimizer, params, batch, args, form_of(params, args, wrt), form, gradient_metrics)
     verifier: Verifier | None = (lambda _, lowered, chip: verdict(lowered, chip)) if verify else None
     meshes = Meshes(job, pins, devices, topology, slices)
-    return TrainingPlan(*choose(job, pins, meshes, memory, chip, verifier, Progress(progress, name="plan_training")))
+    stages = Progress(progress, name="plan_training")
+    return TrainingPlan(*choose(job, pins, meshes, memory, chip, verifier, stages, measure))

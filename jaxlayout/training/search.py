@@ -63,6 +63,8 @@ class Search:
     def __init__(self, space: Space, budget: int | None, verifier: Verifier | None, progress: Progress) -> None:
         self.space, self.budget, self._verifier, self._progress = space, budget or math.inf, verifier, progress
         self.attempts: dict[Setting, Attempt] = {}
+        self.clocked: dict[Setting, float] = {}
+        """The seconds of the settings that were run."""
         self.candidates: list[Candidate] = []
         self._shapes = space.shapes(len(space.meshes.devices))
 
@@ -75,9 +77,13 @@ class Search:
             best = self._compiled()
             if (chosen := self._challenger(best) if best else self._first_to_fit()) is None:
                 break
-            with self._trying(chosen.candidate.setting):
-                self._compile(chosen.candidate)
+            self.compile(chosen.candidate)
         return self._compiled()
+
+    def compile(self, candidate: Candidate) -> None:
+        """Add a candidate to ``attempts``, or drop it."""
+        with self._trying(candidate.setting):
+            self._compile(candidate)
 
     def _unverified(self) -> Forecast | None:
         """The best estimate, with room to spare if any has it. A step with loops of the plan's own making is traced."""

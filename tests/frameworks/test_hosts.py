@@ -69,7 +69,7 @@ def host(port, index, folder):
 
     # The hosts are told different budgets, as GPUs with different free memory would be, and must still agree.
     budget = "1 GB" if index else "400 kB"
-    p = jl.plan_training(loss, INNER, jax.eval_shape(init), BATCHES[0], memory=budget, progress=False)
+    p = jl.plan_training(loss, INNER, jax.eval_shape(init), BATCHES[0], memory=budget, progress=False, measure=True)
     (params, state), planned = p.init(init), []
     for batch in BATCHES:
         params, state, value = jax.block_until_ready(p.step(params, state, batch))
