@@ -1,5 +1,6 @@
 """Which values of a gradient's graph take more than ``tile`` on a device, and which ops they tie together."""
 
+import math
 from collections.abc import Iterator
 
 from jaxlayout.gradients.context import Context
@@ -11,12 +12,14 @@ from jaxlayout.graph.analysis.layers import is_float
 from jaxlayout.graph.analysis.live import upstream
 from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value
 from jaxlayout.graph.nodes import loop_of
+from jaxlayout.graph.rules import is_elementwise
 from jaxlayout.graph.subgraphs import readers_of
 from jaxlayout.graph.walk import downstream, holds, walk
 from jaxlayout.layout import specs
 from jaxlayout.layout.constraints import Constraint
 from jaxlayout.layout.specs import Dims
 
+_SPREADS = ("broadcast_in_dim", "iota")
 _LOOPS = ("scan", "while", LOOP)
 
 
@@ -39,6 +42,9 @@ class Sizes:
         self.of_weights = downstream(graph, [*weights, *constants])
         # A mask or a cotangent that is made by broadcasting lies like the activations that it meets.
         self._like = {x.shape: x for op in ops for x in op.outputs if x in self.of_batch}
+        stored = {x for op in ops if not op.name.startswith("reduce_") for x in op.inputs}
+        casts = (op for op in ops if op.name == "convert_element_type" and op.outputs[0] not in stored)
+        self._narrow = {op.outputs[0]: min(op.inputs + op.outputs, key=lambda x: x.nbytes) for op in casts}
         self.large: set[Value] = set()
         self._find_large(graph, self.tile)
 
@@ -49,7 +55,10 @@ class Sizes:
         return tuple(a + b for a, b in zip(own, model, strict=True))
 
     def nbytes(self, value: Value) -> float:
-        return value.nbytes / specs.devices_on(self.context.mesh, specs.used_axes(self.dims(value)))
+        """A value that is widened only to be added up is never stored at that width."""
+        return self._narrow.get(value, value).nbytes / specs.devices_on(
+            self.context.mesh, specs.used_axes(self.dims(value))
+        )
 
     def _find_large(self, graph: Graph, least: float) -> None:
         """What a loop carries, such as the values between layers, is whole in any case. So is anything no larger."""
@@ -94,12 +103,25 @@ def groups(graph: Graph, sizes: Sizes) -> Iterator[list[Op]]:
             op = edge.pop()
             shared = [x for x in op.inputs + op.outputs if x in sizes.large and x in makers]
             near = [other for x in shared for other in (makers[x], *readers.get(x, ()))]
-            near += [makers[x] for x in op.inputs if x in makers and makers[x].name in ("broadcast_in_dim", "iota")]
             edge += (new := {other for other in near if may_join(other)} - members)
             members |= new
         seen |= members
         if _pays(graph, members, sizes):
             yield _with_light_paths(graph, members)
+
+
+def generators(graph: Graph, members: list[Op], sizes: Sizes) -> list[Op]:
+    """The ops that make a group's masks and broadcasts from next to nothing. Each piece makes its own part again."""
+    wanted, found, inside = {value for op in members for value in op.inputs}, [], set(members)
+    for op in reversed(graph.ops):
+        if op in inside or wanted.isdisjoint(op.outputs) or not (is_elementwise(op) or op.name in _SPREADS):
+            continue
+        result = op.outputs[0]
+        grows = all(math.prod(x.shape) < math.prod(result.shape) for x in op.inputs)
+        if grows or not (result in sizes.of_batch or result in sizes.of_weights):
+            found.append(op)
+            wanted.update(op.inputs)
+    return found[::-1]
 
 
 def _pays(graph: Graph, members: set[Op], sizes: Sizes) -> bool:

@@ -109,7 +109,9 @@ class Schedule:
 
     def _find_needed_each(self, sinks: list[Value]) -> set[Value]:
         """The values of which the mean over the micro-batches is not enough."""
-        values = (value for op, _ in walk(self.graph) for value in op.inputs + op.outputs)
+        values = (
+            value for op, _ in walk(self.graph) for value in (*op.inputs, *op.outputs, *(x.target for x in op.entries))
+        )
         needed = {*sinks, *(value for value in values if not _has_mean(value))}
         starts = [(link.source, link.target) for op in self.between_stages if op.name == "scan" for link in op.carries]
 

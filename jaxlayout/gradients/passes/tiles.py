@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from jaxlayout.errors import listing, warn
 from jaxlayout.gradients.context import Context
 from jaxlayout.gradients.passes.inplace import sum_over_trips
-from jaxlayout.gradients.passes.large import Sizes, groups
+from jaxlayout.gradients.passes.large import Sizes, generators, groups
 from jaxlayout.gradients.passes.pieces import Pieces
 from jaxlayout.gradients.passes.piecewise import Piecewise, through
 from jaxlayout.gradients.passes.remat_large import with_masks_at_readers
@@ -83,30 +83,33 @@ class _Tiler:
             start, stop = position[members[0]], position[members[-1]] + 1
             ops = graph.ops[start:stop]
             if taken.isdisjoint(ops):
-                span = subgraph(ops, [y for op in ops for y in op.outputs if last.get(y, 0) >= stop])
-                if tiling := self._best(span, members):
+                cheap = generators(graph, members, self.sizes)
+                earlier = [op for op in cheap if position[op] < start]
+                span = subgraph(earlier + ops, [y for op in ops for y in op.outputs if last.get(y, 0) >= stop])
+                if tiling := self._best(span, members, cheap):
                     self.tilings[ops[0]] = tiling
                     taken.update(ops)
         for op in graph.ops:
             for body in op.bodies if op not in taken and op.name != "shard_map" else ():
                 self._plan(body)
 
-    def _best(self, span: Graph, members: list[Op]) -> _Tiling | None:
+    def _best(self, span: Graph, members: list[Op], cheap: list[Op]) -> _Tiling | None:
         """The least memory, down to the tile's size; then the least arithmetic; then the smallest running sums."""
         sizes = self.sizes
-        large = sorted((y for op in members for y in op.outputs if y in sizes.large), key=sizes.nbytes, reverse=True)
-        inside = set(ops_within(members))
-        scored = [(self._score(tiling, large), tiling) for tiling in self._candidates(span, inside, large)]
+        inside = list(ops_within(members))
+        large = sorted((y for op in inside for y in op.outputs if y in sizes.large), key=sizes.nbytes, reverse=True)
+        scored = [(self._score(tiling, large), tiling) for tiling in self._candidates(span, {*inside, *cheap}, large)]
         (peak, *_), best = min(scored, key=lambda pair: pair[0], default=((math.inf,), None))
         if peak < sizes.nbytes(large[0]):
             return best
-        maker = next(op for op in members if large[0] in op.outputs)
+        maker = next(op for op in inside if large[0] in op.outputs)
         self.left.append(f"{large[0].dtype}{list(large[0].shape)} at {maker.source}")
         return None
 
     def _candidates(self, span: Graph, members: set[Op], large: list[Value]) -> Iterator[_Tiling]:
         sizes, tried = self.sizes, set[tuple[Value, int]]()
-        for value in {value.shape: value for value in reversed(large)}.values():
+        outer = {value for op in span.ops for value in op.outputs}
+        for value in {value.shape: value for value in reversed(large) if value in outer}.values():
             for dim, (length, axes) in enumerate(zip(value.shape, sizes.dims(value), strict=True)):
                 share = length // devices_on(self._mesh, axes)
                 # Cutting a dimension that a model axis splits would move data in each trip.
