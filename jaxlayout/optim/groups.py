@@ -1,8 +1,8 @@
 """One reduce-scatter or all-gather as several in a row, over factors of its group.
 
 Stages move the same bytes as one collective. There are two reasons for them. The TPU compiler turns one collective
-over a whole torus into an all-reduce, and keeps two smaller ones. And between slices or nodes, only the stage that
-works on a shard has to cross the network.
+over a whole torus into an all-reduce, and keeps two smaller ones. And between slices, only the stage that works
+on a shard has to cross the network. GPUs take one stage: NCCL knows the nodes, and stages would cost a transposed copy.
 """
 
 import math
@@ -29,7 +29,7 @@ class Group:
     def __init__(self, mesh: AnyMesh, axes: Axes) -> None:
         self.axes, self.devices = axes, devices_on(mesh, axes)
         group = _first_group(mesh, axes) if isinstance(mesh, Mesh) else []
-        self._islands = _islands(group)
+        self._islands = _islands(group) if group and group[0].platform != "gpu" else 1
         near = self.devices // self._islands
         self._on_tpu = bool(group) and group[0].platform == "tpu"
         self._sizes = _torus_stages(group[:near]) if self._on_tpu else [near]

@@ -13,11 +13,14 @@ from typing import Any, cast
 
 import jax
 
+from jaxlayout.gradients.passes.collectives import lookups
 from jaxlayout.gradients.passes.collectives.activations import Activations
+from jaxlayout.gradients.passes.collectives.lookups import Lookup
 from jaxlayout.graph.analysis.constraints import outside_shard_map
 from jaxlayout.graph.analysis.dims import NONE, Tags, follow_dims
 from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value, scan_groups
 from jaxlayout.graph.rules import PRODUCTS, rule
+from jaxlayout.graph.subgraphs import readers_of
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.layout import specs
 from jaxlayout.layout.constraints import constraint_of
@@ -59,9 +62,9 @@ class Gathers:
     ) -> None:
         self.at: dict[Operand, Gather] = {}
         """The gather that feeds each operand. Equal ones in the same body are done once."""
-        self.lookups: dict[Op, Dims] = {}
-        """Embedding lookups that leave their table in place and move the rows found, with the layout of those."""
-        self._activations, self._axes, self._shared_by = activations, frozenset(activations.axes), shared_by
+        self.lookups: dict[Op, Lookup] = {}
+        """Embedding lookups that leave their table in place, and move the rows found."""
+        self._activations, self._axes, self.shared_by = activations, frozenset(activations.axes), shared_by
         known, unknown = _constants(graph, activations)
         seeds = {value: _tags(dims) for value, dims in {**weights, **known}.items() if any(dims)}
         self._tags: dict[Value, Tags] = {}
@@ -69,6 +72,7 @@ class Gathers:
             return
         self._varying = downstream(graph, varying)
         self._makers = {value: op for op, _ in walk(graph) for value in op.outputs}
+        self._readers: dict[Value, list[Op]] = {}
         self._entries = {link.target: (op, link) for op, _ in walk(graph) for link in op.entries}
         self._tags = follow_dims(graph, seeds, enter=outside_shard_map, keep=self._keep)
         self._unknown = downstream(graph, unknown) - self._varying
@@ -111,6 +115,7 @@ class Gathers:
         return tuple(frozenset(axes for axes in own if divides(axes, size)) for own, size in pairs)
 
     def _visit(self, graph: Graph) -> None:
+        self._readers |= readers_of(graph) | {value: [] for value in graph.outputs}
         for op in graph.ops:
             for operand, gather in self._needs(op):
                 self._place(op, operand, gather)
@@ -160,19 +165,12 @@ class Gathers:
 
     def _looks_up_in_place(self, op: Op, have: Dims) -> bool:
         """Whether to send every device all the indices, and move the rows that it finds instead of the table."""
-        found, (table, _), (result,) = rule(op), op.inputs, op.outputs
-        by_factor = dict(zip(found.inputs[0], have, strict=True))
-        dims = tuple(() if factor is None else by_factor.get(factor, ()) for factor in found.outputs[0])
-        data_axes = self._axes & specs.used_axes(have)
-        if table in self._activations or not set(found.inputs[0]).isdisjoint(self._activations.factors(op)):
+        (table, _), (rows,) = op.inputs, op.outputs
+        dtype = lookups.narrowest(rows, self._readers.get(rows, []))
+        lookup = lookups.in_place(op, have, dtype, self._activations, table.nbytes / self.shared_by)
+        if lookup is None:
             return False
-        # A table split by width takes an all-to-all of the result. One split by entry takes an all-reduce.
-        moved = result.nbytes / specs.devices_on(self._activations.mesh, self._axes)
-        if not data_axes <= specs.used_axes(dims):
-            moved *= 2 * specs.devices_on(self._activations.mesh, data_axes)
-        if moved * self._shared_by >= table.nbytes:
-            return False
-        self.lookups[op] = dims
+        self.lookups[op] = lookup
         return True
 
     def _place(self, op: Op, operand: int, gather: Gather) -> None:

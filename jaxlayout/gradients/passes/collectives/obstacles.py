@@ -1,6 +1,7 @@
 """Warning of the gradients whose reduction could not be deferred, and of the line that prevents it."""
 
 import math
+from collections.abc import Container
 
 from jaxlayout.errors import listing, warn
 from jaxlayout.gradients.passes.collectives.deferral import Deferral
@@ -15,7 +16,7 @@ from jaxlayout.layout import specs
 def warn_of_obstacles(graph: Graph, reductions: Reductions, microbatches: int) -> None:
     names: dict[str, dict[str, None]] = {}
     for deferral in reductions.deferrals:
-        causes = _obstacles(deferral)
+        causes = _obstacles(deferral, reductions.lookups)
         for target, value in zip(reductions.targets, graph.outputs, strict=False):
             # With one micro-batch, the only loss is that the compiler may all-reduce where it could reduce-scatter.
             is_scattered = deferral.axis in specs.used_axes(target.final) and value.nbytes >= specs.MIN_BYTES
@@ -31,7 +32,7 @@ def warn_of_obstacles(graph: Graph, reductions: Reductions, microbatches: int) -
         )
 
 
-def _obstacles(deferral: Deferral) -> dict[Value, Op]:
+def _obstacles(deferral: Deferral, lookups: Container[Op]) -> dict[Value, Op]:
     """For each value that takes an avoidable reduction across devices on every run, the op that causes it.
 
     That op is either the first nonlinear reader of a sum over the batch, or hides the batch dimension. A sum that
@@ -57,7 +58,7 @@ def _obstacles(deferral: Deferral) -> dict[Value, Op]:
         inherited = next((causes[value] for value in op.inputs if value in causes), None)
         sums = reads_batch and deferral.contracted(op) is not None
         for value in op.outputs:
-            if value in split or (sums and (op in deferral.terms or value in feeds_batch)):
+            if value in split or (sums and (op in deferral.terms or op in lookups or value in feeds_batch)):
                 continue
             if reads_batch and is_obstacle(op, value):
                 causes[value] = inherited or op

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlayout.gradients.context import Target
+from jaxlayout.gradients.passes.collectives import lookups
 from jaxlayout.gradients.passes.collectives.activations import Activations
 from jaxlayout.gradients.passes.collectives.deferral import Deferral, Terms
 from jaxlayout.gradients.passes.collectives.gathers import Gathers, is_entered
+from jaxlayout.gradients.passes.collectives.lookups import Lookup
+from jaxlayout.gradients.passes.inplace import SCATTER_ADDS
 from jaxlayout.graph import nodes
 from jaxlayout.graph.analysis.dims import Tags, follow_dims
 from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value, stacked_outputs
@@ -21,6 +24,7 @@ from jaxlayout.graph.walk import walk
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import Axes, Dims
 from jaxlayout.optim import collectives
+from jaxlayout.trees import bytes_of
 
 _JOINS = ("concatenate", "pad", "stack")
 
@@ -34,6 +38,8 @@ class Reductions:
         self.deferrals = [Deferral(graph, activations, axis, wanted, axis in early_axes) for axis in self._axes]
         self._tags = self._follow_back(graph)
         self.targets = self._with_whole_layers(graph, targets)
+        self.lookups = self._lookups_in_place(graph, activations)
+        """The gradients of lookups that go straight into a table's shards, and so need no reduction."""
         sums = [value for op, _ in walk(graph) if op.name == LOOP for value in loop_of(op).outputs(op.exits).summed]
         for deferral in self.deferrals:
             pairs = zip(self._results, self.targets, strict=True)
@@ -150,6 +156,24 @@ class Reductions:
             found.append(target if stuck else target._replace(accumulator=tuple(dims)))
         return found
 
+    def _lookups_in_place(self, graph: Graph, activations: Activations) -> dict[Op, Lookup]:
+        """A table that a product uses too, as tied embeddings are used, has its whole gradient reduced in any case."""
+        ops = list(dict.fromkeys(op for deferral in self.deferrals for op in deferral.terms))
+        scatters = [op for op in ops if op.name in SCATTER_ADDS and not self.axes(op.inputs[2])]
+        summing = (op for op in ops if any(x.factor is not None for x in self.terms(op).values()))
+        whole = {self._target(op.outputs[0]) for op in summing if op not in scatters} if scatters else set()
+        makers, found = {value: op for op, _ in walk(graph) for value in op.outputs}, {}
+        for op in scatters:
+            (result,), rows, target = op.outputs, op.inputs[2], self._target(op.outputs[0])
+            early = {axis for axis in self.terms(op) if self._is_early(axis, result)}
+            if target is None or target in whole or not early or not early <= specs.used_axes(self._layout(result)):
+                continue
+            dtype = lookups.narrowest(rows, [makers[rows]] if rows in makers else [])
+            reduced = bytes_of(result.shape, target.reduce_dtype) / self._gathers.shared_by
+            if lookup := lookups.in_place(op, self._layout(result), dtype, activations, reduced):
+                found[op] = lookup
+        return found
+
     def _is_early(self, axis: str, value: Value) -> bool:
         target = self._target(value)
         return target is not None and axis in specs.used_axes(target.accumulator)
@@ -157,7 +181,7 @@ class Reductions:
     def _needing_reduced(self, axis: str, op: Op) -> list[Value]:
         """The op's results that must not be made unreduced, because that would take a whole accumulator's memory."""
         is_early = functools.partial(self._is_early, axis)
-        if op.name == LOOP:
+        if op.name == LOOP or op in self.lookups:
             return list(filter(is_early, op.outputs))
         if op.name == "scan":
             return [value for value in stacked_outputs(op) if is_early(value)]

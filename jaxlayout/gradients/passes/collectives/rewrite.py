@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxlayout.gradients.context import Context
-from jaxlayout.gradients.passes.collectives import local, unreduced
+from jaxlayout.gradients.passes.collectives import local, lookups, unreduced
 from jaxlayout.gradients.passes.collectives.activations import Activations
 from jaxlayout.gradients.passes.collectives.gathers import Gather, Gathers, is_entered
 from jaxlayout.gradients.passes.collectives.obstacles import warn_of_obstacles
@@ -115,6 +115,8 @@ class _Rewrite:
         with op.context():
             args = self._convert(op.inputs, args, self._forms(op.inputs), taken)
             args = steered(op, args, self.mesh)
+            if lookup := self.gathers.lookups.get(op) or self.reductions.lookups.get(op):
+                args = lookups.operands(lookup, args, self.mesh)
         if result is None or not terms:
             results = self._run_complete(op, args)
         elif op.name in ("sharding_constraint", "reshard"):
@@ -125,20 +127,13 @@ class _Rewrite:
                 results = unreduced.compute_terms(op, lambda *xs: self._apply(op, xs), args, terms, self.mesh, model)
         with op.context():
             results = steered(op, results, self.mesh)
+            if lookup:
+                results = [lookups.result(op, lookup, results[0], tuple(terms), self.activations)]
             if result is not None and (terms or out_sharding(op) is not None):
                 results[0] = self._as_asked(result, results[0], tuple(terms))
             return self._convert(op.outputs, results, [tuple(terms)] * len(results), self._forms(op.outputs))
 
     def _run_complete(self, op: Op, args: list[Any]) -> list[Any]:
-        if (found := self.gathers.lookups.get(op)) is not None:
-            # Every device looks up the rows of all those that share the table with it.
-            sharing = specs.used_axes(self.gathers.layout(op.inputs[0]) or ())
-            indices, rows = (specs.without(self.activations.dims(x), sharing) for x in (op.inputs[1], op.outputs[0]))
-            with op.context():
-                args = [args[0], self._constrain(args[1], indices)]
-            (result,) = self._apply(op, args)
-            with op.context():
-                return [self._constrain(result, [a + b for a, b in zip(rows, found, strict=True)])]
         if local.is_ragged_product(op) and (axes := self.activations.dims(op.inputs[0])[0]):
             with op.context():
                 return [local.ragged_product(op, args, axes, self.mesh)]
@@ -172,9 +167,6 @@ class _Rewrite:
         if not specs.explicit_axes(self.mesh):
             return op.apply(*args)
         return list(map(explicit.without_type, explicit.run_untyped(op, args, self.mesh)))
-
-    def _constrain(self, x: Any, dims: Sequence[Axes]) -> Any:
-        return specs.constrain(x, specs.sharding_of(self.mesh, dims))
 
     def _as_asked(self, value: Value, x: Any, terms: Axes) -> Any:
         """Apply the loss's own constraint, if it has one. An axis cannot split both a value and its terms."""
