@@ -39,6 +39,11 @@ def partitions_host_arrays(platform: str) -> bool:
     return platform != "cpu" or jax.__version_info__ >= (0, 12)
 
 
+def schedules_by_barriers(platform: str) -> bool:
+    """Whether ``optimization_barrier`` orders work. The CPU compiler before jax 0.12 drops it before it schedules."""
+    return platform != "cpu" or jax.__version_info__ >= (0, 12)
+
+
 RECOMPUTATION_SCOPE = "rematted_computation"
 """The name scope of what ``jax.checkpoint`` runs again in the backward pass."""
 

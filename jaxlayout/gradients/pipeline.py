@@ -14,7 +14,9 @@ from pathlib import Path
 
 from jaxlayout.gradients.context import Context
 from jaxlayout.gradients.passes.collectives.rewrite import insert_collectives
+from jaxlayout.gradients.passes.compiler_faults import delay_recomputation
 from jaxlayout.gradients.passes.cut import cut_batch
+from jaxlayout.gradients.passes.deadlines import set_deadlines
 from jaxlayout.gradients.passes.loops import schedule_loops
 from jaxlayout.gradients.passes.lowering import lower_collectives
 from jaxlayout.gradients.passes.microbatches import repeat_for_microbatches
@@ -34,8 +36,10 @@ PASSES: tuple[Pass, ...] = (
     cut_batch,  # with whole_batch, each region in which rows stay apart becomes a loop over micro-batches
     repeat_for_microbatches,  # without it, the graph is of one micro-batch, and all of it becomes such a loop
     tile_large_values,  # with tile, logits, attention scores and the like are made a piece at a time
+    delay_recomputation,  # older CPU compilers would recompute unrolled layers too early
     insert_collectives,  # gather split weights where they are used, and reduce gradients as late as memory allows
     schedule_loops,  # loops over micro-batches become scans, in the layered order if that is asked for
+    set_deadlines,  # on GPUs, each reduction starts as soon as its gradient is made, and overlaps the next products
     lower_collectives,  # gathers and reductions become shard_maps, and only plain JAX is left
 )
 

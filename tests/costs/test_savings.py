@@ -91,10 +91,8 @@ def test_layered_is_not_advised_for_a_reduction_that_it_would_leave():
 
 @pytest.mark.parametrize("loss", [scanned, unrolled])
 def test_remat(loss):
-    if loss is unrolled and jax.__version__ == "0.7.2":
-        pytest.skip("on this CPU compiler, jax.checkpoint round unrolled layers saves nothing either")
     before, after = costs(loss), costs(loss, remat=True)
-    assert savings(before)["remat"] * 7 / 8 == pytest.approx(before.peak_bytes - after.peak_bytes, rel=0.25)
+    assert before.peak_bytes - after.peak_bytes == pytest.approx(savings(before)["remat"] * 7 / 8, rel=0.25)
     assert "remat" not in savings(after)
 
 

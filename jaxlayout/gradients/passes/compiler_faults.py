@@ -1,15 +1,24 @@
-"""Steering XLA round operators that it gets wrong on split arrays. For convolutions, see ``local.py``."""
+"""Steering XLA round operators that it gets wrong on split arrays. For convolutions, see ``local.py``.
 
+``tests/gradients/test_compiler_faults.py`` shows each fault in plain JAX.
+"""
+
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.sharding import Mesh
 
-from jaxlayout.graph.jaxpr import Op
+from jaxlayout import compat
+from jaxlayout.gradients.context import Context
+from jaxlayout.graph.analysis.layers import is_float
+from jaxlayout.graph.jaxpr import Graph, Op
 from jaxlayout.graph.primitives import padding
+from jaxlayout.graph.replace import replaceable, replaced
 from jaxlayout.graph.rules import rule
-from jaxlayout.graph.walk import walk
+from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import AnyMesh
 
@@ -44,6 +53,30 @@ def padded_and_sliced(op: Op, x: Any, fill: Any) -> Any:
     starts = [max(-before, 0) for before, _, _ in padding(op)]
     ends = [size + min(after, 0) for size, (_, after, _) in zip(x.shape, padding(op), strict=True)]
     return jax.lax.slice(x, starts, ends)
+
+
+def delay_recomputation(graph: Graph, context: Context) -> Graph:
+    """Make each unrolled layer's recomputation depend on its cotangent, for a compiler that does not keep barriers.
+
+    Such a compiler recomputes each layer beside its forward pass, and holds the results as if there were no checkpoint.
+    """
+    if not isinstance(context.mesh, Mesh) or compat.schedules_by_barriers(context.mesh.devices.flat[0].platform):
+        return graph
+    found = [op for op in replaceable(graph, ["checkpoint", "remat2"]) if op.params["differentiated"] and op.inputs]
+    if len(found) < 2:
+        return graph
+    activations, replacements = downstream(graph, context.batch_of(graph)), {}
+    for op in found:
+        *others, cotangent = op.inputs
+        if cotangent in activations and cotangent.shape and is_float(cotangent):
+            alike = [i for i, x in enumerate(others) if x in activations and x.aval == cotangent.aval]
+            replacements[op] = functools.partial(_after_last_operand, op, alike)
+    return replaced(graph, replacements)
+
+
+def _after_last_operand(op: Op, delayed: list[int], *args: Any) -> list[Any]:
+    never = jnp.real(args[-1]) > jnp.inf  # which XLA does not simplify, as it does abs(x) < 0
+    return op.apply(*(jax.lax.select(never, args[-1], x) if i in delayed else x for i, x in enumerate(args)))
 
 
 def _row_major(x: jax.Array) -> jax.Array:
