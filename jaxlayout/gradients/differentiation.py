@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.gradients.passes.counted_loops import has_counted_loop
 from jaxlayout.gradients.passes.remat import Remat, rematerialised
 from jaxlayout.graph.analysis.layers import has_product
 from jaxlayout.graph.analysis.rows import follow_rows, row_count
@@ -34,15 +35,15 @@ def differentiate(
         trained: The numbers of the weights whose gradients are wanted.
         cotangents: Those of a sum and a weight, where they are inputs. Otherwise the loss is their quotient.
         will_be_cut: Whether the graph is for ``cut_batch``.
-        sizes: ``share`` and ``layouts``, as ``checkpointed`` takes them.
+        sizes: ``share`` and ``layouts``, as ``rematerialised`` takes them.
     """
 
-    def traced(scans: bool) -> tuple[Graph, Any]:
+    def traced(scans: bool, replayed: bool = False) -> tuple[Graph, Any]:
         def gradient(weights: list[Any], others: Sequence[Any], cotangents: Sequence[Any]) -> Any:
             def of_trained(values: list[Any]) -> Any:
                 new = dict(zip(trained, values, strict=True))
                 given = [new.get(i, x) for i, x in enumerate(weights)]
-                if remat is False and tile is None and not scans:
+                if remat is False and tile is None and not scans and not replayed:
                     return forward(given, *others)
                 return rematerialised(forward, given, *others, remat=remat, scans=scans, largest=tile, **sizes)
 
@@ -54,6 +55,8 @@ def differentiate(
         return graph, rest
 
     graph, rest = traced(scans=False)
+    if remat is False and tile is None and has_counted_loop(graph):  # which a replay makes a scan over the weights
+        graph, rest = traced(scans=False, replayed=True)
     if will_be_cut and remat is not True and _rows_meet_in_layers(graph, len(weights), len(others[0])):
         graph, rest = traced(scans=True)
     return graph, rest

@@ -25,6 +25,7 @@ from jaxlayout.graph.jaxpr import Value
 from jaxlayout.graph.nodes import Outputs, wide
 from jaxlayout.graph.walk import replay
 from jaxlayout.layout import specs
+from jaxlayout.layout.constraints import Constraint
 from jaxlayout.layout.memory_kinds import is_on_host, to_device, to_host
 from jaxlayout.layout.mesh import parts_of
 from jaxlayout.optim.staging import mesh_context, on_auto_axes
@@ -79,7 +80,8 @@ class GradientStep:
         layouts = self.wrapper.layouts
         axes = {*batch.rows, *(axis for dims in batch.leaves for axis in specs.used_axes(dims))}
         checkpoints = {
-            "remat": self.remat,
+            # The layered order keeps what the backward pass needs for several micro-batches at once.
+            "remat": self.remat // self.layered if type(self.remat) is int else self.remat,
             "tile": self.tile,
             "will_be_cut": self.whole_batch and self.microbatches > 1,
             "share": self.calls / (specs.devices_on(layouts.mesh, axes) * self.microbatches),
@@ -87,7 +89,9 @@ class GradientStep:
 
         def attempt(given: Arguments) -> Traced:
             flat = Flattened(given, layouts, self.calls)
-            return trace_gradient(loss, self.form, flat, layouts, batch, self.calls, **checkpoints)
+            mesh, data_axes = layouts.state_mesh, parts_of(tuple(axes), layouts.state_mesh)
+            split = [Constraint(mesh, specs.without(layouts.dims(leaf), data_axes)) for leaf in flat.weights]
+            return trace_gradient(loss, self.form, flat, layouts, batch, self.calls, layouts=split, **checkpoints)
 
         try:
             return attempt(given)

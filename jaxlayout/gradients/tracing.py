@@ -82,6 +82,7 @@ def trace_gradient(
     layouts: ParamLayouts,
     batch: BatchLayout,
     microbatches: int,
+    /,
     **checkpoints: Any,
 ) -> Traced:
     """The loss sees one of ``microbatches`` parts of the batch. ``checkpoints`` are keywords of ``differentiate``."""

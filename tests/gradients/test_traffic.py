@@ -194,3 +194,45 @@ def test_the_obstacle_is_the_step_that_needs_the_sum():
 
     with pytest.warns(jl.LayoutWarning, match="because of convert_element_type at"):
         report_of(loss, {"data": 8})
+
+
+def test_layers_in_a_fori_loop_are_reduced_one_by_one():
+    def loss(p, tokens):
+        def layer(i, h):
+            return h + jax.nn.gelu(h @ p["up"][i]) @ p["down"][i]
+
+        return jnp.square(jax.lax.fori_loop(0, LAYERS, layer, p["embed"][tokens])).mean()
+
+    found = report_of(loss, {"data": 8}, fsdp="data", layered=True, remat=True)
+    assert received(found) <= 3 * SIZE * 7 / 8 * 1.01
+    found = report_of(loss, {"data": 8}, fsdp="data")
+    assert received(found) <= 3 * COUNT * SIZE * 7 / 8 * 1.01
+
+
+@pytest.mark.parametrize(
+    ("sizes", "vocabulary", "dtype"),
+    [({"data": 8}, 4096, "float32"), ({"data": 8}, 4099, "bfloat16"), ({"replica": 2, "data": 4}, 4096, "bfloat16")],
+    ids=["by entry", "by width", "replicas"],
+)
+def test_an_embedding_and_its_gradient_stay_split(sizes, vocabulary, dtype):
+    def loss(p, tokens):
+        return jnp.square(jnp.tanh(p[tokens].astype(dtype).astype("float32"))).mean()
+
+    mesh, table = mesh_of(**sizes), np.float32(RNG.normal(size=(vocabulary, 64)))
+    sharding, spec = jl.param_shardings(table, mesh, P(), fsdp="data"), P(tuple(sizes))
+    grad_fn = jax.jit(
+        jl.value_and_grad(loss, jl.shard_optimizer(optax.sgd(1.0), sharding), microbatches=2, batch_spec=spec)
+    )
+    args = jax.device_put((table, RNG.integers(-5, 60, (16, 8)) * 67), (sharding, NamedSharding(mesh, spec)))
+    assert received(jl.report(grad_fn, *args), ("data",)) < table.nbytes / 8
+    assert_close(grad_fn(*args), jax.jit(jax.value_and_grad(loss))(table, np.asarray(args[1])))
+
+
+def test_a_size_for_remat_is_one_devices_for_all_the_microbatches_that_it_holds():
+    def flops(size, sizes, **options):
+        rules = {"embed": P(), "up": P(None, None, "model"), "down": P(None, "model")} if "model" in sizes else P()
+        return report_of(decoder(checkpointed=False), sizes, rules=rules, length=64, remat=size, **options).flops
+
+    stream = LAYERS * 64 * WIDTH * 4  # the hidden values take twice as much, or as much on a model axis of two
+    sizes = {"data": 2, "model": 2}
+    assert flops(2 * stream, sizes) < 0.95 * flops(2 * stream, sizes, fsdp="data", layered=2)

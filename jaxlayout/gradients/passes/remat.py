@@ -36,8 +36,15 @@ _KEPT = "jaxlayout.kept"
 _ONLY_KEPT = jax.checkpoint_policies.save_only_these_names(_KEPT)
 
 
-def rematerialised(fn: Callable[..., Any], weights: Any, *others: Any, remat: Remat = True, **options: Any) -> Any:
-    """``fn(weights, *others)``, as ``checkpointed`` runs it."""
+def rematerialised(
+    fn: Callable[..., Any],
+    weights: Any,
+    *others: Any,
+    remat: Remat = True,
+    layouts: Sequence[Constraint] = (),
+    **options: Any,
+) -> Any:
+    """``fn(weights, *others)``, as ``checkpointed`` runs it. ``layouts`` has one for each weight, or none."""
     tracers: list[Any] = []
 
     def noting_tracers(*args: Any) -> Any:
@@ -52,7 +59,8 @@ def rematerialised(fn: Callable[..., Any], weights: Any, *others: Any, remat: Re
             f"{listing(lines)} closes over a traced array. Pass that array to it as an argument."
         )
         return fn(weights, *others)
-    return like(results, checkpointed(graph, own, remat, **options)(jax.tree.leaves((weights, others))))
+    run = checkpointed(graph, own, remat, layouts=dict(zip(own, layouts, strict=False)), **options)
+    return like(results, run(jax.tree.leaves((weights, others))))
 
 
 def checkpointed(
@@ -185,7 +193,7 @@ def _scan_in_groups(op: Op, args: list[Any], count: int, body: Callable[[list[An
 
     @jax.checkpoint
     def group(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        return jax.lax.scan(trip, carry, xs, **options | {"length": count})
+        return jax.lax.scan(trip, carry, xs, count, options["reverse"], options["unroll"])
 
     sliced = [jnp.reshape(x, (groups, count, *x.shape[1:])) for x in args[constants + carried :]]
     carry, stacked = jax.lax.scan(group, args[constants : constants + carried], sliced, groups, options["reverse"])

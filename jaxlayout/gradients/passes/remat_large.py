@@ -112,7 +112,7 @@ class _Runs:
         for start, stop in self._spans(graph):
             ops, ends = graph.ops[start:stop], is_last and stop > final
             part = subgraph(ops, [value for op in ops for value in op.outputs if last.get(value, 0) >= stop])
-            run = functools.partial(self._replay, part, ends)
+            run: Callable[..., list[Any]] = functools.partial(self._replay, part, ends)
             # What no product follows, such as the logits, goes straight on to its backward pass.
             if not ends and not self._large.isdisjoint(ops[0].outputs) and not any(op.has_effects for op in ops):
                 run = jax.checkpoint(run, policy=within_layer)

@@ -5,8 +5,8 @@ import bisect
 import jax.numpy as jnp
 
 from jaxlayout.errors import listing, warn
-from jaxlayout.graph.analysis.layers import REACH, has_product, narrow_points
-from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
+from jaxlayout.graph.analysis.layers import REACH, has_product, is_layer_loop, narrow_points
+from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.nodes import REDUCE, Loop, is_collective
 from jaxlayout.graph.refs import is_ref
 from jaxlayout.graph.rules import rule
@@ -80,7 +80,7 @@ class Schedule:
     def _find_between_stages(self, graph: Graph) -> set[Op]:
         found = set()
         for op in graph.ops:
-            is_layers = op.name == "scan" and op.trips and (holds(op, is_collective) or _scans_matrices(op))
+            is_layers = op.name == "scan" and op.trips and (holds(op, is_collective) or is_layer_loop(op))
             if op not in self.bound and (is_layers or op.name == "optimization_barrier"):
                 found |= {op, *(self._find_between_stages(op.bodies[0]) if is_layers else ())}
         return found
@@ -150,11 +150,6 @@ class Schedule:
 def _has_mean(value: Value) -> bool:
     """Keys, integers, booleans and refs have none, even where nothing reads them."""
     return value.dtype is not None and not is_ref(value) and jnp.issubdtype(value.dtype, jnp.inexact)
-
-
-def _scans_matrices(op: Op) -> bool:
-    """Whether a scan takes a matrix for each trip and multiplies, as one over layers does."""
-    return has_product(op) and any(len(value.shape) > 2 for value in op.inputs[sum(scan_groups(op)) :])
 
 
 def _found_ahead(graph: Graph, weights: list[Value], following: dict[Value, Value]) -> list[Value]:
