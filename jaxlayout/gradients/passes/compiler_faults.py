@@ -14,8 +14,9 @@ from jax.sharding import Mesh
 from jaxlayout import compat
 from jaxlayout.gradients.context import Context
 from jaxlayout.graph.analysis.layers import is_float
-from jaxlayout.graph.jaxpr import Graph, Op
+from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.primitives import padding
+from jaxlayout.graph.refs import is_ref
 from jaxlayout.graph.replace import replaceable, replaced
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import downstream, walk
@@ -69,14 +70,23 @@ def delay_recomputation(graph: Graph, context: Context) -> Graph:
     for op in found:
         *others, cotangent = op.inputs
         if cotangent in activations and cotangent.shape and is_float(cotangent):
-            alike = [i for i, x in enumerate(others) if x in activations and x.aval == cotangent.aval]
-            replacements[op] = functools.partial(_after_last_operand, op, alike)
+            delayed = [i for i, x in enumerate(others) if x in activations and _has_rows_of(x, cotangent)]
+            replacements[op] = functools.partial(_after_last_operand, op, delayed)
     return replaced(graph, replacements)
 
 
+def _has_rows_of(value: Value, other: Value) -> bool:
+    """Whether the value is an array of numbers whose shape begins the other's, as tokens begin an activation's."""
+    is_numbers = bool(value.shape) and not is_ref(value) and jnp.issubdtype(value.dtype, jnp.number)
+    return is_numbers and value.shape == other.shape[: len(value.shape)] and 0 not in other.shape
+
+
 def _after_last_operand(op: Op, delayed: list[int], *args: Any) -> list[Any]:
-    never = jnp.real(args[-1]) > jnp.inf  # which XLA does not simplify, as it does abs(x) < 0
-    return op.apply(*(jax.lax.select(never, args[-1], x) if i in delayed else x for i, x in enumerate(args)))
+    def after(x: Any) -> Any:
+        corner = args[-1][(..., *[0] * (args[-1].ndim - x.ndim))]
+        return jnp.where(jnp.real(corner) > jnp.inf, 0, x)  # never so, but XLA cannot tell
+
+    return op.apply(*(after(x) if i in delayed else x for i, x in enumerate(args)))
 
 
 def _row_major(x: jax.Array) -> jax.Array:
