@@ -15,7 +15,7 @@ def keeps_terms(op: Op, groups: Groups) -> bool:
     # Integer division and casts to integers round, and an extended dtype such as flax's fm32 has its own addition.
     if not all(jnp.issubdtype(value.dtype, jnp.inexact) for value in values):
         return False
-    return op.name not in ("reduce_precision", "fft", "triangular_solve") and not _loses_small_terms(op)
+    return op.name != "reduce_precision" and not _loses_small_terms(op)
 
 
 def _loses_small_terms(op: Op) -> bool:

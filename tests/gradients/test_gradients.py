@@ -134,7 +134,7 @@ def batch_minor(p, x):
 
 DEFERRED = [
     *(total, masked_mean, batch_statistics, contrastive, constrained, root_of_mean, tied, scanned, recurrent),
-    *(branched, convolved, custom_derivative, normalised_weights, two_views, gradient_penalty),
+    *(branched, convolved, custom_derivative, normalised_weights, two_views, gradient_penalty, manual),
 ]
 
 
@@ -155,7 +155,7 @@ def test_exact_with_no_reduction_of_a_gradient_in_the_loop(loss):
         assert sum(c.bytes_received / c.count for c in in_loop) < (1000 if loss is batch_statistics else 50)
 
 
-@pytest.mark.parametrize("loss", [clipped, manual, batch_minor])
+@pytest.mark.parametrize("loss", [clipped, batch_minor])
 def test_an_obstacle_is_named_and_the_result_still_exact(loss):
     fn, args, _ = build(loss, microbatches=2)
     with pytest.warns(LayoutWarning, match=r"gradient of .*w is reduced in every micro-batch.*test_gradients.py:\d+"):

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxlayout.gradients.passes.custom_calls import open_custom_calls
 from jaxlayout.gradients.passes.own_rows import batch_own_rows
-from jaxlayout.gradients.passes.solves import open_solves
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.walk import replay, walk
@@ -69,6 +69,6 @@ def test_any_other_lookup_is_left_alone(fn):
 
 
 def test_an_opened_solve_has_only_ops_with_rules():
-    graph, after = rewritten(open_solves, lambda x: jnp.linalg.solve(x @ x.mT + jnp.eye(4), x), X)
+    graph, after = rewritten(open_custom_calls, lambda x: jnp.linalg.solve(x @ x.mT + jnp.eye(4), x), X)
     assert any(op.name == "custom_linear_solve" for op, _ in walk(graph))
     assert all(op.bodies or rule(op).known for op, _ in walk(after))

@@ -7,12 +7,15 @@ rule is ``(0, None) -> (0, None)``, and a call on two rows is the same kernel wi
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from jaxlayout.graph.analysis.arithmetic import flops, is_heavy
-from jaxlayout.graph.factors import Rule, Shapes, build
+from jaxlayout.graph.factors import Rule, Shapes, aligned, build
 from jaxlayout.graph.jaxpr import Graph, Op, equations, graph_of
 from jaxlayout.graph.rules import register
 from jaxlayout.graph.walk import downstream, walk
@@ -140,4 +143,20 @@ def _sweep(loop: Op) -> int:
     return max((math.prod(op.inputs[0].shape) // max(1, math.prod(op.outputs[0].shape)) for op in reads), default=1)
 
 
+def as_traced(op: Op, operands: Sequence[Any], results: Shapes) -> list[Any]:
+    """As ``primitives.resized``, under the mesh that the kernel's body has in its types, not the present one."""
+    with op.settings():
+        operands = list(map(_retype.bind, operands))
+        made = op.apply(*operands, **_resize(op, [x.shape for x in operands], results))
+    return list(map(_retype.bind, made))
+
+
+_retype = Primitive("on_present_mesh")
+"""The identity. Its result has the present mesh in its type."""
+_retype.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype))
+_retype.def_impl(lambda x: x)
+mlir.register_lowering(_retype, lambda context, x: [x])
+batching.defvectorized(_retype)
+
+register(_retype.name, lambda op: aligned(op), flops=lambda op: 0)
 register("pallas_call", _dims, flops=_flops, resize=_resize, heavy=True, local=True)

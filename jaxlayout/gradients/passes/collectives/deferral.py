@@ -23,7 +23,7 @@ from jaxlayout.graph.analysis.live import upstream
 from jaxlayout.graph.analysis.sums import PendingSums
 from jaxlayout.graph.jaxpr import LOOP, Graph, Link, Op, Value
 from jaxlayout.graph.nodes import loop_of
-from jaxlayout.graph.rules import rule
+from jaxlayout.graph.rules import entry, rule
 from jaxlayout.graph.walk import downstream, walk
 
 
@@ -62,7 +62,7 @@ class Deferral:
 
     def contracted(self, op: Op) -> int | None:
         """The factor of the op's rule by which it sums over the axis."""
-        if self.split.isdisjoint(op.inputs) or not _linear(op):
+        if self.split.isdisjoint(op.inputs) or not (_linear(op) or entry(op).local):
             return None
         found = rule(op)
         summed = found.reduction_factors if found.combine == "sum" else frozenset()

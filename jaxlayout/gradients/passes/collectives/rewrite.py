@@ -21,8 +21,8 @@ from jaxlayout.gradients.passes.collectives.reductions import Reductions
 from jaxlayout.gradients.passes.compiler_faults import crops, holds_fault, padded_and_sliced, steered
 from jaxlayout.graph import explicit, nodes
 from jaxlayout.graph.jaxpr import LOOP, Graph, Op, Value, retraced, scan_groups, stacked_outputs
-from jaxlayout.graph.primitives import out_sharding
-from jaxlayout.graph.rules import PRODUCTS, rule
+from jaxlayout.graph.primitives import group_counts, out_sharding
+from jaxlayout.graph.rules import PRODUCTS, entry, rule
 from jaxlayout.graph.walk import replay
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import Axes
@@ -61,6 +61,7 @@ class _Rewrite:
         self.activations = Activations(graph, context.batch_of(graph), self.mesh)
         varying = [value for value in graph.inputs if value not in weights]
         self.gathers = Gathers(graph, weights, varying, self.activations, self.layered)
+        self.splits = local.Splits(graph, weights, self.activations)
         self.reductions = Reductions(graph, context.targets, self.activations, self.gathers)
 
     def replay(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
@@ -72,7 +73,7 @@ class _Rewrite:
             args = [self._operand(op, i, args, scope) for i in range(len(args))]
         if op.name == LOOP:
             return self._run_loop(op, args)
-        if is_entered(op) and (self.activations.axes or specs.explicit_axes(self.mesh) or holds_fault(op)):
+        if is_entered(op) and (self.activations.axes or self._must_enter(op)):
             results = self._run_nested(op, args)
         else:
             results = self._run_plain(op, args)
@@ -81,6 +82,9 @@ class _Rewrite:
         whole = len(results) - len(stacked_outputs(op))  # a stack is pinned where its entries are read
         with op.context():
             return [*map(self._pinned, op.outputs[:whole], results), *results[whole:]]
+
+    def _must_enter(self, op: Op) -> bool:
+        return bool(specs.explicit_axes(self.mesh)) or holds_fault(op) or local.holds_kernel(op)
 
     def _operand(self, op: Op, operand: int, args: Sequence[Any], scope: _Scope) -> Any:
         x, gather = args[operand], self.gathers.at.get((op, operand))
@@ -112,9 +116,10 @@ class _Rewrite:
     def _run_plain(self, op: Op, args: list[Any]) -> list[Any]:
         terms, result = self.reductions.terms(op), op.outputs[0] if op.outputs else None
         taken = [tuple(axis for axis, how in terms.items() if i in how.operands) for i in range(len(args))]
+        on_blocks = entry(op).local and (terms or self.splits.of(op) is not None)  # which are steered there
         with op.context():
             args = self._convert(op.inputs, args, self._forms(op.inputs), taken)
-            args = steered(op, args, self.mesh)
+            args = args if on_blocks else steered(op, args, self.mesh)
             if lookup := self.gathers.lookups.get(op) or self.reductions.lookups.get(op):
                 args = lookups.operands(lookup, args, self.mesh)
         if result is None or not terms:
@@ -123,10 +128,10 @@ class _Rewrite:
             results = args
         else:
             with op.context():
-                model = self.reductions.model_dims(result)
-                results = unreduced.compute_terms(op, lambda *xs: self._apply(op, xs), args, terms, self.mesh, model)
+                layouts = self.mesh, self.reductions.model_dims(result), self.splits.of(op)
+                results = unreduced.compute_terms(op, lambda *xs: self._apply(op, xs), args, terms, *layouts)
         with op.context():
-            results = steered(op, results, self.mesh)
+            results = results if on_blocks else steered(op, results, self.mesh)
             if lookup:
                 results = [lookups.result(op, lookup, results[0], tuple(terms), self.activations)]
             if result is not None and (terms or out_sharding(op) is not None):
@@ -137,32 +142,30 @@ class _Rewrite:
         if local.is_ragged_product(op) and (axes := self.activations.dims(op.inputs[0])[0]):
             with op.context():
                 return [local.ragged_product(op, args, axes, self.mesh)]
-        if op.name == "conv_general_dilated" and (split := self._convolution_split(op)) is not None:
+        split = self._convolution_split(op) if op.name == "conv_general_dilated" else self.splits.of(op)
+        if split is not None:
             with op.context():
-                return [local.convolution(op, args, split, self.mesh)]
+                return local.on_blocks(op, args, split, self.mesh)
         return self._apply(op, args)
 
     def _convolution_split(self, op: Op) -> dict[int, Axes] | None:
         """Rows split as the batch is, and channels as the kernel is. None leaves the op to the compiler."""
         found = rule(op)
-        if sum(size > 1 for size in self.mesh.axis_sizes) < 2 or any(0 in x.shape for x in op.inputs + op.outputs):
+        axes_needed = 1 if group_counts(op, 1) else 2  # XLA gathers the batch for some convolutions with groups
+        is_empty = any(0 in x.shape for x in op.inputs + op.outputs)
+        if sum(size > 1 for size in self.mesh.axis_sizes) < axes_needed or is_empty:
             return None
         image = zip(found.inputs[0], self.activations.dims(op.inputs[0]), strict=True)
         if any(axes and factor is None for factor, axes in image):
             return None  # only the compiler exchanges halos
         channels = zip(found.inputs[1], self.gathers.model_dims(op.inputs[1]), strict=True)
-        split: dict[int, Axes] = {}
-        for factor, axes in [*self.activations.factors(op).items(), *channels]:
-            is_free = factor not in split and specs.used_axes(split.values()).isdisjoint(axes)
-            if factor is not None and axes and is_free and found.sizes[factor] % specs.devices_on(self.mesh, axes) == 0:
-                split[factor] = axes
-        return split
+        return local.first_offers(op, [*self.activations.factors(op).items(), *channels], self.mesh)
 
     def _apply(self, op: Op, args: Sequence[Any]) -> list[Any]:
         if crops(op):
             with op.context():
                 return [padded_and_sliced(op, *args)]
-        if op.name == "while" and (specs.explicit_axes(self.mesh) or holds_fault(op)):
+        if op.name == "while" and self._must_enter(op):
             return op.rebuild(args, self.replay)
         if not specs.explicit_axes(self.mesh):
             return op.apply(*args)

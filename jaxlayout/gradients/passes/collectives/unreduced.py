@@ -14,7 +14,7 @@ from jaxlayout.gradients.passes.collectives import local
 from jaxlayout.gradients.passes.collectives.deferral import Terms
 from jaxlayout.gradients.passes.collectives.local import Labels
 from jaxlayout.graph.jaxpr import Op
-from jaxlayout.graph.rules import rule
+from jaxlayout.graph.rules import entry, rule
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import AnyMesh, Axes
 
@@ -37,9 +37,18 @@ def spread(x: Any, have: Axes, want: Axes, mesh: AnyMesh) -> Any:
 
 
 def compute_terms(
-    op: Op, apply: Apply, args: Sequence[Any], terms: Mapping[str, Terms], mesh: AnyMesh, model: Sequence[Axes]
+    op: Op,
+    apply: Apply,
+    args: Sequence[Any],
+    terms: Mapping[str, Terms],
+    mesh: AnyMesh,
+    model: Sequence[Axes],
+    blocks: local.Split | None,
 ) -> list[Any]:
-    """The op's results, unreduced over the axes of ``terms``. ``model`` is how other axes will split the result."""
+    """The op's results, unreduced over the axes of ``terms``. ``model`` is how other axes will split the result.
+
+    ``blocks`` is how a local op is split.
+    """
     found, operands, labels = rule(op), [], []
     for i, x in enumerate(args):
         own: Labels = [axis for axis, how in terms.items() if i in how.operands]
@@ -54,11 +63,15 @@ def compute_terms(
         operands.append(specs.pin(x, split, mesh).reshape(shape) if is_cut else x)
         labels.append(own)
     axes = tuple(terms)
+    if entry(op).local:
+        others = {factor: own for factor, own in (blocks or {}).items() if terms.keys().isdisjoint(own)}
+        return local.on_blocks(op, operands, others, mesh, labels, axes)
     if all(how.factor is None for how in terms.values()):
         # jax 0.7.2 has no vmap for a convolution that states its result's sharding.
         return _vectorised(op.apply_untyped if op.name == "conv_general_dilated" else apply, labels, axes)(*operands)
     if op.name == "conv_general_dilated":
-        results = [local.kernel_gradient(op, operands, labels, axes, mesh, model)]
+        channels = local.first_offers(op, list(zip(found.outputs[0], model, strict=True)), mesh)
+        results = local.on_blocks(op, operands, channels, mesh, labels, axes)
     elif op.name == "ragged_dot_general":
         results = [local.experts_gradient(op, operands, labels, axes, mesh)]
     else:
