@@ -96,11 +96,7 @@ def trace_gradient(
         aux, static_aux = flatten(aux, ALL_NUMBERS)
         state, static_state = flatten(next_state, ALL_NUMBERS)
         statics[:] = static_aux, static_state
-        value, *weight = map(jnp.asarray, terms)
-        if not jnp.issubdtype(value.dtype, jnp.floating):
-            raise LayoutError(f"The loss must be a floating-point number, not {value.dtype}. Cast it to float32.")
-        carried = [*map(jnp.asarray, aux)], [*map(jnp.asarray, state)]
-        return [value, *(x.astype(wide(x.dtype)) for x in weight)], carried
+        return checked_terms(terms), ([*map(jnp.asarray, aux)], [*map(jnp.asarray, state)])
 
     def row_shape(x: Any, dims: Dims) -> Any:
         own = specs.without(_typed_dims(x), specs.used_axes(dims))
@@ -122,6 +118,14 @@ def trace_gradient(
     first = 2 if form.weighted else 1
     drop_last_casts(graph, range(first, first + len(summed)))
     return Traced(graph, summed, overwritten, statics[0], statics[1], [x.dtype for x in state])
+
+
+def checked_terms(terms: Sequence[Any]) -> list[Any]:
+    """A loss's value, or its sum and its weight, as floating-point arrays."""
+    value, *weight = map(jnp.asarray, terms)
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        raise LayoutError(f"The loss must be a floating-point number, not {value.dtype}. Cast it to float32.")
+    return [value, *(x.astype(wide(x.dtype)) for x in weight)]
 
 
 def _warn_of_raw_keys(graph: Graph, arguments: Sequence[Leaf]) -> None:

@@ -25,7 +25,7 @@ from jaxlayout.optim.slices import is_pointwise, run_in_slices, slicing
 from jaxlayout.optim.staging import shapes_of
 from jaxlayout.trees import like, nbytes
 
-_STAGES = 16
+STAGES = 16
 """A stage takes about this fraction of the state: 1/16."""
 
 
@@ -61,10 +61,10 @@ def streamed(
     sources = {value: home for value, x, home in given if home and is_on_host(x)}
     sinks = {i: home for i, home in enumerate(homes) if home}
     total = sum(value.nbytes for value in sources)
-    stream = _Stream(graph, sources, sinks, total // _STAGES)
+    stream = _Stream(graph, sources, sinks, total // STAGES)
     outputs = stream.run([*state, *jax.tree.leaves(grads)])
     held = stream.most_held - sum(map(nbytes, jax.tree.leaves(results[1])))
-    if held > max(total // 2, _STAGES * MIN_BYTES) and len({home.owner for home in sources.values()}) > 2:
+    if held > max(total // 2, STAGES * MIN_BYTES) and len({home.owner for home in sources.values()}) > 2:
         names = [home.name for value, home in sorted(sources.items(), key=lambda item: -item[0].nbytes)]
         warn(
             f"The update needs most of its offloaded state at once ({listing(names)}), so offloading frees that memory "

@@ -1,6 +1,7 @@
 """One search from start to end: its budget, its winner, and the warnings that go with that."""
 
 import dataclasses
+import math
 
 from jaxlayout.errors import recorded_warnings, warn
 from jaxlayout.hardware import chips
@@ -33,13 +34,19 @@ def choose(
         # Its caches decide the memory traffic. So, as in `plan`, only arithmetic is weighed against copying.
         figures = dataclasses.replace(figures, memory_bandwidth=1e30)
     with recorded_warnings():
-        search = Search(Space(job, pins, meshes, figures, progress), budget, verifier, progress)
+        search = Search(Space(job, pins, meshes, figures, budget or math.inf, progress), verifier, progress)
         if (chosen := search.run()) is None:
             raise nothing_fits(search)
         if measure:
             chosen = by_the_clock(search, progress)
     setting, placed, _ = chosen.candidate
     compiling = search.attempts[setting].warnings if verifier else []
+    if pins.whole_batch is None and (difference := search.space.difference):
+        warn(
+            f"microbatches={pins.microbatches} gives the mean of the micro-batches' losses, which may differ from the "
+            f"whole batch's, because {difference}. "
+            "Pass whole_batch=True to keep the mathematics, or False if the mean is meant."
+        )
     for message in dict.fromkeys([*search.space.warnings, *placed.warnings, *compiling]):
         warn(message)
     return search, chosen

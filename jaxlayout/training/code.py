@@ -133,5 +133,9 @@ def _spec(spec: PartitionSpec) -> str:
 
 def _literal(value: Any) -> str:
     """As ``repr``, with the double quotes that the rest has."""
+    if isinstance(value, PartitionSpec):
+        return _spec(value)
+    if callable(value):
+        return "remat"  # the policy that plan_training got under that name
     text = repr(value)
     return text if '"' in text or "\\" in text else text.replace("'", '"')

@@ -1,54 +1,32 @@
 """The time and memory of a setting, from its workload and the price list."""
 
+import functools
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlayout.costs.estimator.compilers import Compiler
+from jaxlayout.costs.hlo.sources import brief
 from jaxlayout.costs.hlo.timing import ARITHMETIC, HOST, LAUNCHES, MEMORY
 from jaxlayout.hardware import prices
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.layout import specs
 from jaxlayout.layout.specs import Axes
+from jaxlayout.optim.offload import STAGES
+from jaxlayout.training.job import Job
 from jaxlayout.training.placement import Placement
 from jaxlayout.training.settings import Setting
+from jaxlayout.training.update import Update, UpdateCosts
 from jaxlayout.training.workload import Kind, Workload
 
-
-class Compiler(NamedTuple):
-    """What differs between XLA's back ends. The figures are fitted to compiled steps."""
-
-    fuses_into_products: bool
-    traffic: float
-    """The memory traffic of the compiled kernels, as a multiple of the workload's."""
-    fast_bytes: float
-    """A short-lived value up to this size stays in the chip's fast memory."""
-    adding: float
-    """The further passes over an accumulator that adding a gradient to it takes."""
-    sending: float
-    """The same for an array that a collective moves."""
-    activations: float
-    """The bytes of activations at the peak, as a multiple of the workload's."""
-    hides_gathers: float
-    """The share of the kernels' time that can hide a weight's gather."""
-    hides_reductions: float
-    holds_gathers: bool
-    """Whether the gathered copies of unrolled layers are all held at once."""
-
-
-# fmt: off
-COMPILERS = {
-    #               fuses  traffic  fast   adding  sending  activations  hides       holds
-    "tpu": Compiler(True,  0.75,    100e6, 2.0,    0.9,     0.75,        0.8,  0.0,  False),
-    "gpu": Compiler(False, 0.8,     0,     2.0,    1.0,     0.75,        0.25, 0.1,  False),
-    "cpu": Compiler(False, 1.0,     0,     2.0,    1.0,     1.1,         0.0,  0.0,  True),
+_COMBINED_BYTES = 30 * 2**20
+"""XLA's default threshold for merging collectives."""
+_PARTS = {
+    "gradients": (Kind.GRADIENT, Kind.SCATTERED, Kind.SUM),
+    "activations": (Kind.FIXED, Kind.ROWS, Kind.PIECE, Kind.SAVED),
+    "cast and gathered weights": (Kind.WEIGHT, Kind.GATHERED, Kind.EARLY),
 }
-# fmt: on
-_HOST_PASSES = 1.4
-"""Offloaded state crosses the host's link twice, and the two directions overlap in part."""
-_FETCHED_SHARE = 0.2
-"""The most of the offloaded state that is on the device at once."""
-_LAYERED_TRAFFIC = 1.25
-"""How much more memory traffic the compiled kernels of a layered step have."""
 
 
 class Estimate(NamedTuple):
@@ -66,8 +44,29 @@ class Estimate(NamedTuple):
         return sum(self.time_spent.values())
 
     @property
+    def busy_seconds(self) -> float:
+        """Those not spent waiting for other devices or for the host."""
+        return sum(self.time_spent.get(cause, 0) for cause in (ARITHMETIC, MEMORY, LAUNCHES))
+
+    @property
     def peak_bytes(self) -> float:
         return sum(self.resident.values()) + sum(self.temporaries.values())
+
+    def keeping(self, nbytes: float, flops: float) -> "Estimate":
+        """A sketch of the same step when it holds so many more activations, and does so much more arithmetic."""
+        scale = 1 + flops / max(self.flops, 1)
+        spent = {cause: n * scale if cause in (ARITHMETIC, MEMORY) else n for cause, n in self.time_spent.items()}
+        held = self.temporaries | {"activations": self.temporaries.get("activations", 0) + nbytes}
+        return self._replace(time_spent=spent, temporaries=held, flops=self.flops + flops)
+
+
+class LiveValue(NamedTuple):
+    """Equal arrays from one line, which a device holds at the peak."""
+
+    arrays: str
+    """Such as "12 × float32[16, 1024, 3072]"."""
+    source: str
+    nbytes: float
 
 
 class _Bill:
@@ -96,122 +95,131 @@ class _Bill:
         self.spend(f"collectives over {' × '.join(axes)} ({whole.name})", seconds**2 / (seconds + cover))
 
 
-def estimate(
-    setting: Setting, work: Workload, placed: Placement, chip: Chip, compiler: Compiler, reduce_dtype: Any
-) -> Estimate:
-    count, bill = setting.microbatches, _Bill(placed)
-    share = 1 / (setting.mesh.data * count)  # of the batch's rows, that a device has in one micro-batch
-    sharded = setting.over if setting.shard_accumulators and count > 1 else ()
-    early = tuple(axis for axis in setting.mesh.data_axes if axis in placed.gathered_axes or axis in sharded)
-    sums, whole = placed.sums(early), placed.sums(())
+class _Step:
+    """What follows from a setting and its placement."""
 
-    adds_whole = count > 1 and (setting.layered > 1 or not early)
-    if setting.layered > 1:
-        compiler = compiler._replace(traffic=_LAYERED_TRAFFIC * compiler.traffic)
-    flops = _kernels(bill, work, share, count, adds_whole, chip, compiler)
-    _weight_collectives(bill, setting, work, placed, compiler, early, reduce_dtype)
-    trips, nbytes, grows, reduces = work.collectives
-    for kind, chosen in (("all-reduce", reduces == 1), ("all-gather", reduces == 0)):
-        moved = count * (trips * _scaled(nbytes, grows, share))[chosen].sum()
-        bill.collectives(kind, tuple(dict(setting.mesh.model_sizes)), count * trips[chosen].sum(), moved)
+    def __init__(self, setting: Setting, work: Workload, placed: Placement, rows: int) -> None:
+        self.setting, self.placed, self.rows = setting, placed, setting.rows_each(rows)
+        self._all_rows, self._piece = self.rows * setting.microbatches / rows, self.rows / work.program.gradient.rows
+        self.rounds = setting.microbatches // setting.layered
+        """How often the weights are gone through."""
+        sharded = setting.over if setting.shard_accumulators and setting.microbatches > 1 else ()
+        self.early = tuple(axis for axis in setting.mesh.batch_axes if axis in placed.gathered_axes or axis in sharded)
+        """The axes over which gradients are reduced in each round. Over the others they wait for the step's end."""
+        self.sums, self.whole = placed.sums(self.early), placed.sums(())
 
-    # Collectives pass through memory, sharded accumulators grow in each round, and the update rewrites its arrays.
-    rounds, state = count // setting.layered, placed.state_bytes
-    sent = placed.gathered_share * work.weight_reads[:2].prod(0).sum() + (whole.own if early else 0)
-    added = 2 * sums.wide if early and rounds > 1 else 0
-    moved = rounds * (compiler.sending * sent + added) + 3 * placed.updated_bytes + 2 * state
-    bill.spend(MEMORY, moved / chip.memory_bandwidth)
-    on_host = placed.large_state_bytes if setting.offload else 0
-    bill.spend(HOST, _HOST_PASSES * on_host / chip.host_bandwidth)
-
-    resident = {
-        "parameters": placed.bytes_by_tree[0],
-        "optimizer state": state - on_host,
-        "further arguments": sum(placed.bytes_by_tree[1:]),
-        "batch": placed.batch_bytes,
-    }
-    temporaries = _temporaries(setting, work, placed, compiler, share, early)
-    updating = {"gradients": sums.own, "state fetched from the host": _FETCHED_SHARE * on_host}
-    temporaries = max(temporaries, updating, key=lambda parts: sum(parts.values()))
-    spent = dict(sorted(bill.spent.items(), key=lambda item: -item[1]))
-    return Estimate(spent, resident, temporaries, flops, float(bill.received), on_host)
+    def shares(self, held: bool = False) -> np.ndarray:
+        """The factor of each kind, for the work on one micro-batch or for what is ``held``."""
+        setting, gathered = self.setting, self.placed.gathered_share
+        factors = dict.fromkeys(Kind, 1.0) | {Kind.ROWS: self._all_rows, Kind.PIECE: self._piece}
+        factors[Kind.SAVED] = self._piece * (setting.layered if held else 1)
+        if held:
+            factors[Kind.GATHERED], factors[Kind.EARLY] = gathered, gathered * (setting.layered == 1)
+            factors[Kind.SCATTERED] = 0 if self.rounds > 1 and not self.early else 1
+            factors[Kind.WEIGHT] = (
+                1 - gathered + gathered / specs.devices_on(self.placed.mesh, self.placed.gathered_axes)
+            )
+            # A layered stage has the sum of its micro-batches' terms beside the next one.
+            factors[Kind.GRADIENT] = 2 if setting.layered > 1 else 1
+            factors[Kind.SUM] = 0 if self.rounds > 1 else self.sums.own / self.whole.own
+        return np.array([factors[kind] for kind in Kind])
 
 
-def _weight_collectives(
-    bill: _Bill, setting: Setting, work: Workload, placed: Placement, compiler: Compiler, early: Axes, dtype: Any
-) -> None:
-    """Gradients are reduced in each round over the ``early`` axes, and at the end of the step over the others."""
-    rounds, busy, data_axes = setting.microbatches // setting.layered, sum(bill.spent.values()), setting.mesh.data_axes
-    sums, whole = placed.sums(early), placed.sums(())
-    sent = whole.own if dtype is None else whole.elements * dtype.itemsize
-    trips, gathered, _ = work.weight_reads
-    uses, moved = rounds * trips.sum(), rounds * placed.gathered_share * trips @ gathered
-    # A layered stage waits for its weights, so only the usual order hides their gathers.
-    cover = compiler.hides_gathers * busy if setting.layered == 1 else 0
-    bill.collectives("all-gather", placed.gathered_axes, uses, moved, cover)
-    bill.collectives("reduce-scatter", early, uses / 2, rounds * sent, compiler.hides_reductions * busy)
-    late = tuple(axis for axis in data_axes if axis not in early)
-    bill.collectives("reduce-scatter", late, placed.updated_count, sent * sums.own / whole.own)
-    copied = tuple(axis for axis in data_axes if axis not in placed.gathered_axes)
-    bill.collectives("all-gather", copied, placed.updated_count, placed.updated_bytes)
+class Estimator:
+    def __init__(self, job: Job, chip: Chip, compiler: Compiler, reduce_dtype: Any) -> None:
+        self._job, self._chip, self._compiler, self._reduce_dtype = job, chip, compiler, reduce_dtype
+        update = Update(job.update, compiler)
+        self._update = functools.cache(lambda placed: update.costs(placed.update_shares, chip))
+        self._kernels = functools.cache(self._new_kernels)
+
+    def estimate(self, setting: Setting, work: Workload, placed: Placement, is_tiled: bool = True) -> Estimate:
+        """Without ``is_tiled``, the workload lacks the setting's tiles, and their effect on the memory is sketched."""
+        step, bill, update = _Step(setting, work, placed, self._job.rows), _Bill(placed), self._update(placed)
+        shares, chip = step.shares(), self._chip
+        spent, flops = self._kernels(work, tuple(shares), setting.microbatches)
+        for cause, seconds in spent.items():
+            bill.spend(cause, seconds)
+        _weight_collectives(bill, step, work, self._reduce_dtype)
+        for kind, axes, scales, count, nbytes in work.transfers:
+            times = 1 if scales is Kind.ROWS else setting.microbatches
+            bill.collectives(kind, axes, times * count, times * nbytes * shares[scales])
+        for cause, seconds in update.time_spent.items():
+            bill.spend(cause, seconds)
+        # Adding reads and writes a sum, and so does applying the updates.
+        added = 2 * (setting.microbatches - 1) * (step.sums.wide if setting.layered == 1 else step.whole.wide)
+        bill.spend(MEMORY, prices.memory_seconds(chip, added + 3 * placed.updated_bytes))
+        on_host = placed.large_state_bytes if setting.offload else 0
+        bill.spend(HOST, prices.host_seconds(chip, 2 * on_host))
+
+        resident = {
+            "parameters": placed.bytes_by_tree[0],
+            "optimizer state": placed.state_bytes - on_host,
+            "further arguments": sum(placed.bytes_by_tree[1:]),
+            "batch": placed.batch_bytes,
+        }
+        phases = self._in_passes(step, work, None if is_tiled else setting.tile), _in_update(step, update, on_host)
+        held = max(phases, key=lambda parts: sum(parts.values()))
+        if "value_fn" in self._job.keywords.from_step:  # a line search runs the passes again, beside a trial point
+            held = phases[0] | {"the update": sum(phases[1].values()) + placed.updated_bytes}
+        spent = dict(sorted(bill.spent.items(), key=lambda item: -item[1]))
+        return Estimate(spent, resident, held, flops + update.flops, bill.received, on_host)
+
+    def largest_values(self, setting: Setting, work: Workload, placed: Placement) -> list[LiveValue]:
+        """The activations at the peak of the passes, largest first."""
+        step, memory, found = _Step(setting, work, placed, self._job.rows), work.memory, defaultdict(list)
+        held = memory.at_peak(memory.sizes(step.shares(held=True))) * np.isin(memory.kinds, _PARTS["activations"])
+        for buffer, nbytes in zip(memory.buffers, held, strict=True):
+            if nbytes > held.sum() / 10_000:
+                shape = work.block(buffer.value, step.rows)
+                found[
+                    f"{buffer.value.dtype}{list(shape)}",
+                    brief(buffer.op.source.rpartition(":")[0]) if buffer.op else "",
+                ].append(nbytes)
+        values = (LiveValue(f"{len(x)} × " * (len(x) > 1) + kind, line, sum(x)) for (kind, line), x in found.items())
+        return sorted(values, key=lambda value: -value.nbytes)
+
+    def _new_kernels(self, work: Workload, shares: tuple[float, ...], count: int) -> tuple[dict[str, float], float]:
+        factors, trips = np.array(shares), work.program.trips * np.where(work.program.repeats, count, 1)
+        return work.time.spent(self._chip, factors, trips), work.time.flops(factors, trips)
+
+    def _in_passes(self, step: _Step, work: Workload, tile: int | None) -> dict[str, float]:
+        """What is held at the fullest moment of the forward and backward passes."""
+        sizes, kinds = work.memory.sizes(step.shares(held=True)), work.memory.kinds
+        if tile is not None:  # a large value is one tile at a time, and only a checkpoint keeps it for later
+            kept = sizes * work.program.has_checkpoint
+            sizes = np.where(work.row_bytes * step.rows > tile, np.where(kinds == Kind.SAVED, kept, tile), sizes)
+        held = np.bincount(kinds, work.memory.at_peak(sizes), len(Kind))
+        held *= np.where(np.arange(len(Kind)) == Kind.SUM, 1, self._compiler.slack)
+        held[Kind.SUM] += step.sums.wide if step.rounds > 1 else 0
+        return {name: float(held[list(kinds)].sum()) for name, kinds in _PARTS.items()}
 
 
-def _scaled(sizes: np.ndarray, grows: np.ndarray, share: float) -> np.ndarray:
-    return sizes * np.where(grows, share, 1)
+def _weight_collectives(bill: _Bill, step: _Step, work: Workload, dtype: Any) -> None:
+    placed, rounds, data_axes = step.placed, step.rounds, step.setting.mesh.batch_axes
+    sent = step.whole.own if dtype is None else step.whole.elements * dtype.itemsize
+    # A layered stage waits for its weights, so only the usual order hides their collectives.
+    cover = work.program.schedule.fusion.compiler.overlap * sum(bill.spent.values()) * (step.setting.layered == 1)
+    gathered = rounds * placed.gathered_share * work.gathered_bytes
+    bill.collectives(
+        "all-gather", placed.gathered_axes, rounds * _combined(work.gathers, gathered / rounds), gathered, cover
+    )
+    bill.collectives("reduce-scatter", step.early, rounds * _combined(work.gathers / 2, sent), rounds * sent, cover)
+    sent *= step.sums.own / step.whole.own
+    late = tuple(axis for axis in data_axes if axis not in step.early)
+    bill.collectives("reduce-scatter", late, _combined(placed.updated_count, sent), sent, cover * (rounds == 1))
+    copied = tuple(axis for axis in step.setting.over if axis not in placed.gathered_axes)
+    bill.collectives("all-gather", copied, _combined(placed.updated_count, placed.updated_bytes), placed.updated_bytes)
 
 
-def _kernels(
-    bill: _Bill, work: Workload, share: float, count: int, adds: bool, chip: Chip, compiler: Compiler
-) -> float:
-    """Each kernel takes the longer of its arithmetic and its memory traffic. Returns the FLOPs of all.
-
-    With ``adds``, the kernel that makes a gradient also adds it into a whole accumulator.
-    """
-    trips, products, grows, fixed, growing, in_float32, sums = work.kernels
-    trips, products, elementwise = count * trips, _scaled(products, grows, share), fixed + share * growing
-    rates = np.where(in_float32, chip.flops_for("float32"), chip.flops_for("half"))
-    arithmetic = np.maximum(products / rates, elementwise / chip.flops_for("vector"))
-    kernel, nbytes, grows, far = work.accesses
-    nbytes = _scaled(nbytes, grows, share)
-    in_main = np.where(far, 1, nbytes**2 / (nbytes**2 + compiler.fast_bytes**2 + 1))
-    moving = np.bincount(kernel.astype(int), nbytes * in_main, len(trips)) * compiler.traffic
-    moving = (moving + (compiler.adding * sums if adds else 0)) / chip.memory_bandwidth
-    bill.spend(ARITHMETIC, trips @ np.where(arithmetic >= moving, arithmetic, 0))
-    bill.spend(MEMORY, trips @ np.where(arithmetic < moving, moving, 0))
-    bill.spend(LAUNCHES, trips.sum() * chip.kernel_latency)
-    return float(trips @ (products + elementwise))
+def _combined(count: float, nbytes: float) -> float:
+    """How many collectives are left once XLA has merged the small ones."""
+    return min(count, 1 + nbytes / _COMBINED_BYTES)
 
 
-def _temporaries(
-    setting: Setting, work: Workload, placed: Placement, compiler: Compiler, share: float, early: Axes
-) -> dict[str, float]:
-    """What is held at the fullest moment of the forward and backward passes."""
-    first, last, nbytes, grows, kind = work.buffers
-    sums, whole = placed.sums(early), placed.sums(())
-    accumulates = setting.microbatches > setting.layered
-    held_share = 1 - placed.gathered_share * (1 - 1 / specs.devices_on(placed.mesh, placed.gathered_axes))
-    factors = {
-        Kind.ACTIVATION: compiler.activations,
-        Kind.SAVED: setting.layered,
-        Kind.WEIGHT: held_share,
-        # A gradient is added straight into its accumulator, except by a layered group, which sums its own first.
-        Kind.GRADIENT: 0 if accumulates and setting.layered == 1 else sums.own / whole.own,
-    }
-    nbytes = _scaled(nbytes, grows, share) * np.array([factors[each] for each in Kind])[kind.astype(int)]
-    moments = work.kernels.shape[1] + 2
-    changes = np.bincount(first.astype(int), nbytes, moments) - np.bincount(last.astype(int) + 1, nbytes, moments)
-    fullest = changes.cumsum().argmax()
-    held = np.bincount(kind.astype(int), nbytes * ((first <= fullest) & (fullest <= last)), len(Kind))
-
-    _, gathered, looped = work.weight_reads
-    copies, largest = held[Kind.WEIGHT] + held_share * work.cast_bytes, gathered.max(initial=0)
-    if placed.gathered_share:
-        unrolled, one_layer = (gathered[looped == each].sum() / 2 for each in (0, 1))  # each is read in both passes
-        copies += one_layer + max(largest, unrolled if compiler.holds_gathers else 0)
-    # The largest gradient is whole until it is reduced, and a layered stage sums it in float32.
-    unreduced = min(largest * (2 if setting.layered > 1 else 1), whole.wide) if early else 0
-    return {
-        "gradients": held[Kind.GRADIENT] + (sums.wide if accumulates else 0) + unreduced,
-        "activations": held[Kind.ACTIVATION] + held[Kind.SAVED],
-        "cast and gathered weights": copies,
-    }
+def _in_update(step: _Step, update: UpdateCosts, on_host: float) -> dict[str, float]:
+    """First the optimizer works on the gradients' shards, and then the updates are gathered."""
+    placed, setting = step.placed, step.setting
+    shards = placed.sums((*placed.gathered_axes, *setting.over)).own
+    gathered = placed.updated_bytes if shards < 0.99 * placed.sums(placed.gathered_axes).own else 0
+    # Offloaded state is fetched, worked on and sent back a stage at a time.
+    return {"gradients": shards, "the update": max(update.temporary_bytes + 3 * on_host / STAGES, gathered)}

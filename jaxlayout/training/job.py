@@ -1,8 +1,7 @@
-"""What is to be trained, as shapes, and the graph of its gradient on the whole batch."""
+"""What is to be trained, as shapes: the loss as a function of flat lists, and the optimizer's update."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +10,18 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxlayout.errors import LayoutError, brief
 from jaxlayout.gradients.batch import has_rows
 from jaxlayout.gradients.losses import Arguments, LossForm
-from jaxlayout.gradients.passes.remat import rematerialised
-from jaxlayout.gradients.tracing import is_trainable
-from jaxlayout.graph.analysis.changes import handed_through
+from jaxlayout.gradients.tracing import checked_terms, is_trainable
 from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.calls import ALL_NUMBERS, flatten, is_traced
-from jaxlayout.graph.jaxpr import Graph, Value, trace
-from jaxlayout.graph.refs import is_ref, require_none_closed_over
+from jaxlayout.graph.jaxpr import Graph, trace
+from jaxlayout.graph.refs import is_ref
 from jaxlayout.interop.optax import keywords_of
 from jaxlayout.layout.specs import MIN_BYTES
 from jaxlayout.optim.wrapper import shard_optimizer, wrapper_of
 from jaxlayout.training.models import Tree
 from jaxlayout.trees import Leaf, known_sharding, leaves_of, like, nbytes
 
-_INSTEAD_OF_REFS = "Pass its contents as an array, and return any new value as the state of has_state=True."
-
-
-class Gradient(NamedTuple):
-    """A graph from (trained leaves, other leaves, batch) to (gradients, the loss's terms, the state that changed)."""
-
-    graph: Graph
-    inputs: list[Value]
-    """One for each of ``Job.leaves``."""
-    rows: list[Value]
-    """The batch's arrays."""
-    changed: list[int]
-    """The leaves that the loss hands on changed, as it does batch statistics."""
+INSTEAD_OF_REFS = "Pass its contents as an array, and return any new value as the state of has_state=True."
 
 
 class Job:
@@ -65,7 +50,7 @@ class Job:
             raise LayoutError("With has_state=True the state comes after the batch, as the first further argument.")
         for leaf in leaves_of({"params": model.arrays(params), "batch": batch, "args": args}):
             if is_ref(leaf.value):
-                raise LayoutError(f"{leaf.name} is a ref, which a planned step cannot take. {_INSTEAD_OF_REFS}")
+                raise LayoutError(f"{leaf.name} is a ref, which a planned step cannot take. {INSTEAD_OF_REFS}")
         self.loss, self.optimizer, self.model, self.form = loss, optimizer, model, form
         self.gradient_metrics = gradient_metrics
         self.trees = [_shapes(model.arrays(params)), *map(_shapes, args)]
@@ -86,12 +71,13 @@ class Job:
         for leaf in leaves_of({"batch": self.batch}):
             if not is_traced(leaf.value) and type(leaf.value) not in ALL_NUMBERS:
                 raise LayoutError(f"{leaf.name} is {brief(leaf.value)}, which a jitted step cannot take. Leave it out.")
-        self.state, self.updated, self.trained = self._observe_optimizer()
-        """The shapes of the optimizer's state, the leaves that it gets, and those whose gradients it reads."""
+        self.wrapper, self.update, self.updated, self.trained = self._observe_optimizer()
+        """The optimizer, its update's graph, the leaves that it gets, and those whose gradients it reads."""
 
     @property
     def rows(self) -> int:
-        return max(self.row_counts.values())
+        """Those of the batch's largest array."""
+        return len(max(filter(has_rows, jax.tree.leaves(self.batch)), key=nbytes))
 
     @property
     def stateful(self) -> int:
@@ -108,46 +94,32 @@ class Job:
         rest, statics = iter(values), [flatten(tree, ALL_NUMBERS)[1] for tree in self.trees]
         return [(x.rebuild if static else x.rebuild_traced)([next(rest) for _ in range(x.count)]) for x in statics]
 
-    def gradient(self, *, remat: bool = False, times: int = 1, types: Sequence[Any] | None = None) -> Gradient:
-        """The gradient of the loss on a batch with ``times`` as many rows.
+    def inputs(self, types: Sequence[Any] | None = None, parts: int = 1) -> tuple[list[Any], list[Any], list[Any]]:
+        """Shapes for ``forward``, with one of ``parts`` parts of the batch.
 
         For a loss that names Explicit axes, ``types`` has the sharding of each of ``leaves``, and then the rows'.
         """
         *of_leaves, of_rows = types or [None] * (len(self.leaves) + 1)
-        others, stateful = sorted(set(range(len(self.leaves))) - set(self.trained)), self.stateful
-        shapes = [leaf.value.update(sharding=sharding) for leaf, sharding in zip(self.leaves, of_leaves, strict=True)]
-        rows, static = flatten(self.batch)
-        rows = [x.update(shape=(times * len(x), *x.shape[1:]), sharding=of_rows) if x.shape else x for x in rows]
+        weights = [leaf.value.update(sharding=sharding) for leaf, sharding in zip(self.leaves, of_leaves, strict=True)]
+        arrays = flatten(self.batch)[0]
+        rows = [x.update(shape=(len(x) // parts, *x.shape[1:]), sharding=of_rows) for x in arrays if x.shape]
+        return weights, rows, [x.update(sharding=None) for x in arrays if not x.shape]
 
-        def forward(weights: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-            arrays, *args = self.trees_of(weights)
-            params, state = self.model.with_arrays(self.params, arrays), args.pop(0) if self.form.has_state else None
-            given = Arguments(params, (None, state), None, static.rebuild(rows), tuple(args), {})
-            terms, _, (_, state) = self.form.evaluate(self.loss, given)
-            after = flatten((self.model.arrays(params), state), ALL_NUMBERS)[0]
-            return [*map(jnp.asarray, terms)], [*map(jnp.asarray, after)]
-
-        def gradient(trained: list[Any], fixed: list[Any], rows: list[Any]) -> Any:
-            def total(trained: list[Any]) -> Any:
-                weights = dict(zip(self.trained + others, trained + fixed, strict=True))
-                run = functools.partial(rematerialised, forward) if remat else forward
-                terms, after = run([weights[i] for i in sorted(weights)], rows)
-                return sum(x for x in terms if is_trainable(x)) + 0.0, (terms, after)
-
-            return jax.grad(total, has_aux=True)(trained)
-
-        graph, (_, (_, after)) = trace(gradient, [shapes[i] for i in self.trained], [shapes[i] for i in others], rows)
-        require_none_closed_over(graph, _INSTEAD_OF_REFS)
-        if len(after) != stateful:
+    def forward(self, weights: list[Any], rows: list[Any], scalars: list[Any]) -> tuple[list[Any], Any]:
+        """The loss's terms; and its aux, and the first ``stateful`` of ``weights`` as it leaves them."""
+        (arrays, *args), (shapes, static) = self.trees_of(weights), flatten(self.batch)
+        parts = {True: iter(rows), False: iter(scalars)}
+        batch = static.rebuild([next(parts[bool(x.shape)]) for x in shapes])
+        params, state = self.model.with_arrays(self.params, arrays), args.pop(0) if self.form.has_state else None
+        terms, aux, (_, state) = self.form.evaluate(
+            self.loss, Arguments(params, (None, state), None, batch, tuple(args), {})
+        )
+        after = flatten((self.model.arrays(params), state), ALL_NUMBERS)[0]
+        if len(after) != self.stateful:
             raise LayoutError("The loss changes the structure of its state. Return it as it came, with new values.")
-        by_leaf = dict(zip(self.trained + others, graph.inputs, strict=False))
-        inputs, results = [by_leaf[i] for i in sorted(by_leaf)], graph.outputs[len(graph.outputs) - stateful :]
-        same = handed_through(graph, list(zip(inputs, results, strict=False)))
-        changed = [i for i in others if i < stateful and not same[i]]
-        graph.outputs[len(graph.outputs) - stateful :] = [results[i] for i in changed]
-        return Gradient(graph, inputs, graph.inputs[len(inputs) :], changed)
+        return checked_terms(terms), ([*map(jnp.asarray, flatten(aux)[0])], [*map(jnp.asarray, after)])
 
-    def _observe_optimizer(self) -> tuple[Any, list[int], list[int]]:
+    def _observe_optimizer(self) -> tuple[Any, Graph, list[int], list[int]]:
         """A gradient that the update never reads, as under ``optax.set_to_zero``, is never computed."""
         size = max(jax.sharding.get_abstract_mesh().size, 1)  # which JAX does not let an inner mesh change
         whole = NamedSharding(mesh := AbstractMesh((size,), ("data",), (AxisType.Auto,)), PartitionSpec())
@@ -163,7 +135,7 @@ class Job:
         live = live_values(graph)
         is_read = {leaf.path: value in live for leaf, value in zip(leaves, graph.inputs, strict=False)}
         updated = {i: is_read[leaf.path] for i, leaf in enumerate(self.groups[0]) if leaf.path in is_read}
-        return state, list(updated), [i for i in updated if updated[i] or self.gradient_metrics]
+        return wrapper_of(tx), graph, list(updated), [i for i in updated if updated[i] or self.gradient_metrics]
 
 
 def _shapes(tree: Any) -> Any:

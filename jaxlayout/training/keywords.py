@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from jax.sharding import PartitionSpec
+
 from jaxlayout.gradients.batch import is_named_data
-from jaxlayout.layout.specs import Axes
-from jaxlayout.training.settings import Setting
+from jaxlayout.layout.specs import Axes, spec_of
+from jaxlayout.training.settings import MeshShape, Setting
 from jaxlayout.training.space import Candidate, Space
 
 
@@ -28,10 +30,13 @@ def gradient_keywords(setting: Setting, space: Space) -> dict[str, Any]:
         "remat": setting.remat,
         "layered": setting.layered > 1 and (setting.layered == setting.microbatches or setting.layered),
         "reduce_dtype": space.pins.reduce_dtype is not None and space.pins.reduce_dtype.name,
+        "tile": setting.tile or False,
+        "whole_batch": space.whole_batch,
         "has_aux": form.has_aux,
         "has_state": form.has_state,
         "weighted": form.weighted,
-        "batch_axes": not is_guessed and shape.data_axes,
+        "batch_axes": not (is_guessed or shape.sequence_axes) and shape.data_axes,
+        "batch_spec": _batch_spec(shape) or False,
     }
     return {name: x for name, x in keywords.items() if x is not False}
 
@@ -45,4 +50,11 @@ def pinning_keywords(candidate: Candidate, space: Space) -> dict[str, Any]:
         "fsdp": axes_argument(setting.fsdp) or False,
         "over": axes_argument(setting.over) or False,
         "layered": setting.layered > 1 and setting.layered,
+        "tile": setting.tile or False,
+        "whole_batch": space.whole_batch,
+        "batch_spec": _batch_spec(setting.mesh),
     }
+
+
+def _batch_spec(shape: MeshShape) -> PartitionSpec | None:
+    return spec_of([shape.data_axes, shape.sequence_axes]) if shape.sequence_axes else None

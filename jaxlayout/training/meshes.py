@@ -25,7 +25,9 @@ class Meshes:
     """``given`` is a mesh that the user made, named or placed arrays on. Without one, shapes are chosen."""
 
     def __init__(self, job: Job, pins: Pins, devices: Any, topology: str | None, slices: int) -> None:
-        self.topology, self.slices, self._batch_axes = topology, slices, pins.batch_axes
+        self.topology, self.slices, self._batch_axes, self._sequence_axes = topology, slices, pins.batch_axes, ()
+        if pins.batch_spec is not None:
+            self._batch_axes, self._sequence_axes = specs.dims_of(pins.batch_spec, 2)
         self._named = _named_axes(job, pins)
         self.given: Mesh | None = None
         self._sizes: Mapping[str, int] | None = None
@@ -61,14 +63,16 @@ class Meshes:
 
     def mesh(self, shape: MeshShape) -> AnyMesh:
         """An abstract one for a shape that takes more devices than there are, or fewer."""
-        if shape.data * shape.model != len(self.devices):
+        if shape.devices != len(self.devices):
             return AbstractMesh(*reversed(list(zip(*shape.sizes, strict=True))))
         return self.given or make_mesh(dict(shape.sizes), **self._options)
 
     def shapes(self, count: int, every_axis: bool = False) -> list[MeshShape]:
         """For ``count`` devices, by the size of the model axis. ``every_axis`` keeps an axis of one device."""
         if (sizes := self.given.shape if self.given else self._sizes) is not None:
-            return [MeshShape(tuple(sizes.items()), self._data_axes(tuple(sizes)))]
+            return [MeshShape(tuple(sizes.items()), self._data_axes(tuple(sizes)), self._sequence_axes)]
+        if self._sequence_axes:
+            return self.with_sequence(count)
         data = list(self._batch_axes or sorted(filter(is_named_data, self._named)) or ["data"])
         model = sorted(self._named - set(data)) or ["model"]
         if len(model) > 1:
@@ -91,10 +95,29 @@ class Meshes:
                 found.append(MeshShape(((across, islands), (inside, within // size), *last), (across, inside)))
         return found
 
+    def with_sequence(self, count: int) -> list[MeshShape]:
+        """Data × sequence, by the size of the sequence axis. None where the mesh or its model axis is named."""
+        data, (*_, sequence) = self._batch_axes or ("data",), self._sequence_axes or ("seq",)
+        if not self._sequence_axes and (self.is_pinned or self._batch_axes or self._named - {"data", "seq"}):
+            return []
+        others = [
+            (axis, 1)
+            for axis in (
+                *data[:-1],
+                *self._sequence_axes[:-1],
+                *sorted(self._named - {*data, *self._sequence_axes, sequence}),
+            )
+        ]
+        sizes = [size for size in range(1 + (count > 1), count + 1) if count % size == 0]
+        return [
+            MeshShape((*others, (data[-1], count // size), (sequence, size)), data, self._sequence_axes or (sequence,))
+            for size in sizes
+        ]
+
     def _data_axes(self, names: tuple[str, ...]) -> specs.Axes:
         if self._batch_axes is not None:
             specs.check_axes(
-                f"batch_axes={self._batch_axes!r}", self._batch_axes, AbstractMesh((1,) * len(names), names)
+                "The batch's layout", self._batch_axes + self._sequence_axes, AbstractMesh((1,) * len(names), names)
             )
             return self._batch_axes
         free = [axis for axis in names if not is_named_model(axis) and axis not in self._named]

@@ -10,16 +10,19 @@ from jaxlayout.display.page import Page
 from jaxlayout.display.parts import Bar, Cell, Note, Part, Point, Scatter, Table, Tone, Toned, counted
 from jaxlayout.errors import listing
 from jaxlayout.hardware.chips import Chip
+from jaxlayout.training.estimate import LiveValue
 from jaxlayout.training.reasons import Reasons
 from jaxlayout.training.search import Forecast, Search
 from jaxlayout.training.settings import Setting
 from jaxlayout.units import duration, size
 
-_RUNNERS_UP, _PLOTTED = 4, 400
+_RUNNERS_UP, _LARGEST, _PLOTTED = 4, 5, 400
 
 
 def page(search: Search, chosen: Forecast) -> Page:
     setting, space, forecasts = chosen.candidate.setting, search.space, search.forecasts()
+    # A sketch that was not refined says nothing for sure, except where it loses anyway.
+    forecasts = [x for x in forecasts if x.score >= chosen.score or not space.is_sketch(x.candidate.setting)]
     attempt, device = search.attempts.get(setting), space.meshes.devices[0]
     spent = dict(attempt.verdict.time_spent) if attempt else {}
     spent = spent or chosen.candidate.estimate.time_spent
@@ -45,6 +48,9 @@ def page(search: Search, chosen: Forecast) -> Page:
     if on_host := chosen.candidate.estimate.host_bytes:
         rows.append(["optimizer state on the host", size(on_host), ""])
     parts.append(Table(["", ">", ""], rows, title))
+    if values := largest_values(search, chosen):
+        rows = [[size(x.nbytes), x.arrays, x.source] for x in values]
+        parts.append(Table([">", "on one device", "made at"], rows, "The largest activations at the peak, estimated"))
     total = sum(spent.values())
     rows = [[cause, duration(n), Bar(n, total)] for cause, n in spent.items() if n > total / 1000]
     parts.append(Table(["", ">", ""], rows, "Modelled time, leaving out what is overlapped"))
@@ -65,22 +71,30 @@ def with_findings(shown: Page, report: Report, chip: Chip, seconds: float) -> Pa
 
 def _cautions(search: Search, setting: Setting) -> Iterator[Note]:
     space, rows = search.space, search.space.job.rows
-    if space.stays_whole and rows > setting.mesh.data:
-        yield Note(f"The batch is not cut, because {space.coupling}.", "warning", "One micro-batch")
-    elif space.coupling and setting.microbatches > 1:
+    if space.difference:
         result = "The batch is cut as you asked, but the result may differ from the whole batch's"
-        yield Note(f"{result}, because {space.coupling}.", "warning", "Micro-batches")
+        yield Note(f"{result}, because {space.difference}.", "warning", "Micro-batches")
+    elif space.graphs.meetings:
+        cost = "The batch is not cut, so that costs nothing."
+        if setting.microbatches > 1:
+            more = space.repeated_share(setting)
+            cause = "That and the checkpoints" if setting.remat or setting.tile else "That"
+            cost = "The result is the whole batch's. " + (
+                f"{cause} repeat{'s' * (cause == 'That')} {more:.0%} of the arithmetic."
+                if more >= 0.005
+                else "Nothing is recomputed."
+            )
+        yield Note(f"{listing(space.graphs.meetings, 3)}. {cost}", label="Rows meet")
     for keywords, error in space.dropped.items():
         yield Note(
             f"Settings with {keywords} were left out, since the step fails with them: {error}", "warning", "Dropped"
         )
     if space.unpriced and setting not in search.attempts:
         yield Note(f"The time leaves out the arithmetic of {listing(space.unpriced, 3)}.", "warning", "Not priced")
-    widest = space.meshes.shapes(len(space.meshes.devices))[0]
-    if rows > widest.data and rows % widest.data:
-        fewer = rows - rows % widest.data
-        nearest = f"With {fewer} or {fewer + widest.data} rows, the step may be much faster."
-        yield Note(f"{rows} rows do not divide over {widest}, so that mesh was not tried. {nearest}", "warning", "Rows")
+    data = max(shape.data for shape in space.shapes(len(space.meshes.devices)))
+    if rows > data and rows % data:
+        nearest = f"With {rows - rows % data} or {rows + -rows % data} rows, the step may be faster."
+        yield Note(f"{rows} rows do not divide over {data} devices without padding. {nearest}", "warning", "Rows")
     if space.chip.memory and space.chip.memory < search.budget:
         limit = f"The budget is above the {size(space.chip.memory)} that JAX may use of a {space.chip.name} by default."
         yield Note(limit, "warning", "Memory")
@@ -95,11 +109,18 @@ def memory_parts(forecast: Forecast) -> dict[str, float]:
     return {name: n for name, n in every.items() if n > forecast.peak_bytes / 1000}
 
 
+def largest_values(search: Search, forecast: Forecast) -> list[LiveValue]:
+    """The activations that are worth a line."""
+    return [
+        x for x in search.space.largest_values(forecast.candidate)[:_LARGEST] if x.nbytes > forecast.peak_bytes / 100
+    ]
+
+
 def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> Table:
     """All that were compiled, and then the best of the rest that are not much like one above."""
-    shown = [chosen, *(x for x in forecasts if not x.doubt and x.candidate is not chosen.candidate)]
+    shown = [chosen, *(x for x in forecasts if x.is_compiled and x.candidate is not chosen.candidate)]
     for forecast in sorted((x for x in forecasts if x.fits(search.budget)), key=lambda x: x.score):
-        is_new = all(forecast.candidate.setting.distance(x.candidate.setting) >= 0.2 for x in shown)
+        is_new = all(forecast.candidate.setting.distance(x.candidate.setting) >= 1 for x in shown)
         if is_new and len(shown) <= _RUNNERS_UP:
             shown.append(forecast)
     ordered = [chosen, *sorted(shown[1:], key=lambda x: (not x.fits(search.budget), x.seconds))]
@@ -122,7 +143,7 @@ def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> 
 
 
 def _status(forecast: Forecast, chosen: Forecast, search: Search) -> str:
-    source = "estimated" if forecast.doubt else "compiled"
+    source = "compiled" if forecast.is_compiled else "estimated"
     if forecast.candidate is chosen.candidate:
         return f"{source}, chosen"
     return source if forecast.fits(search.budget) else f"{source}, does not fit"
@@ -131,13 +152,13 @@ def _status(forecast: Forecast, chosen: Forecast, search: Search) -> str:
 def _tone(forecast: Forecast, chosen: Forecast, search: Search) -> Tone:
     if forecast.candidate is chosen.candidate:
         return "good"
-    return "quiet" if forecast.doubt else "plain" if forecast.fits(search.budget) else "bad"
+    return "quiet" if not forecast.is_compiled else "plain" if forecast.fits(search.budget) else "bad"
 
 
 def _plot(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> Scatter:
     room = search.budget if search.budget < 8 * max(x.peak_bytes for x in forecasts) else None
     near = [x for x in forecasts if x.seconds <= 4 * chosen.seconds and x.peak_bytes <= 8 * (room or math.inf)]
-    near = sorted(near, key=lambda x: (x.candidate is not chosen.candidate, x.doubt > 0, x.score))[:_PLOTTED]
+    near = sorted(near, key=lambda x: (x.candidate is not chosen.candidate, not x.is_compiled, x.score))[:_PLOTTED]
     points = [
         Point(
             x.peak_bytes,

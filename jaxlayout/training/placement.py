@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,11 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlayout.errors import recorded_warnings
 from jaxlayout.gradients.batch import has_rows
+from jaxlayout.graph.calls import is_trainable
 from jaxlayout.hardware import prices
 from jaxlayout.layout import specs
 from jaxlayout.layout.params import param_shardings
-from jaxlayout.layout.specs import AnyMesh, Axes
+from jaxlayout.layout.specs import AnyMesh, Axes, Dims
 from jaxlayout.optim.groups import Group
+from jaxlayout.optim.matching import arrays_of
+from jaxlayout.optim.parameters import ParamLayouts
 from jaxlayout.planner import summary
 from jaxlayout.training.job import Job
 from jaxlayout.training.settings import MeshShape
@@ -30,6 +33,14 @@ class Sums(NamedTuple):
     """Bytes in the parameters' dtypes."""
     wide: float
     """Bytes in at least 32 bits, as accumulators are."""
+
+
+def batch_dims(leaf: Any, shape: MeshShape) -> Dims:
+    """The layout of one leaf of the batch. Rows that do not divide arrive whole, and the step pads them."""
+    if not has_rows(leaf):
+        return ()
+    rows = shape.data_axes if leaf.shape[0] % shape.data == 0 else ()
+    return (rows, shape.sequence_axes, *[()] * len(leaf.shape))[: len(leaf.shape)]
 
 
 class Placement:
@@ -56,11 +67,7 @@ class Placement:
                 param_shardings(tree, mesh, rules or PartitionSpec(), fsdp=axes or None)
                 for tree, rules, axes in zip(arrays, self.rules, self.fsdp, strict=True)
             ]
-        rows = PartitionSpec(*specs.spec_of([shape.data_axes]))
-        self.batch_shardings = jax.tree.map(
-            lambda x: NamedSharding(mesh, rows if has_rows(x) and len(x) % shape.data == 0 else PartitionSpec()),
-            job.batch,
-        )
+        self.batch_shardings = jax.tree.map(lambda x: specs.sharding_of(mesh, batch_dims(x, shape)), job.batch)
         pairs = zip(jax.tree.leaves(job.batch), jax.tree.leaves(self.batch_shardings), strict=True)
         self.batch_bytes = sum(nbytes(x) / self._pieces(s.spec) for x, s in pairs if is_array(x))
 
@@ -71,23 +78,31 @@ class Placement:
         held = [nbytes(leaf.value) / self._pieces(dims) for leaf, dims in zip(job.leaves, self._dims, strict=True)]
         rest = iter(held)
         self.bytes_by_tree = [sum(next(rest) for _ in group) for group in job.groups]
+        unsplit = sum(nbytes(leaf.value) / self._pieces(spec) for leaf, spec in zip(job.leaves, own, strict=True))
+        self.fsdp_saves = sum(held) < 0.95 * unsplit
         self.updated_count, self.updated_bytes = len(job.updated), sum(held[i] for i in job.updated)
 
         self.splits_model = any(not specs.used_axes(dims).isdisjoint(dict(shape.model_sizes)) for dims in self._dims)
-        on_data = [specs.used_axes(dims) & set(shape.data_axes) for dims in self._dims]
-        self.gathered_axes = tuple(a for a in shape.data_axes if mesh.shape[a] > 1 and any(a in x for x in on_data))
+        on_data = [specs.used_axes(dims) & set(shape.batch_axes) for dims in self._dims]
+        self.gathered_axes = tuple(a for a in shape.batch_axes if any(a in x for x in on_data))
         """The data axes that split weights, and the share of the weights' bytes that they split."""
         sizes = [nbytes(leaf.value) for leaf in job.leaves]
         split = sum(size for size, axes in zip(sizes, on_data, strict=True) if not axes.isdisjoint(self.gathered_axes))
         self.gathered_share = split / max(sum(sizes), 1)
-        self._data_axes, self.sums = shape.data_axes, functools.cache(self._sums)
+        self._data_axes, self.sums = shape.batch_axes, functools.cache(self._sums)
         self.stages = functools.cache(self._stages)
 
-        # State with a parameter's shape lies as its opt-shard. Any other, such as a factor, is small.
-        pieces = {job.leaves[i].value.shape: self._pieces(self._further(i, self._dims[i], over)) for i in job.trained}
-        state = [(nbytes(x), pieces.get(x.shape, 1)) for x in jax.tree.leaves(job.state)]
-        self.state_bytes = sum(size / count for size, count in state)
-        self.large_state_bytes = sum(size / count for size, count in state if size >= specs.MIN_BYTES)
+        wrapper = job.wrapper.with_layouts(
+            ParamLayouts(job.model.trained_shardings(self.shardings[0]), over or None, None, specs.MIN_BYTES)
+        )
+        found = wrapper.shardings_for(arrays_of(job.model.trained(job.params)))
+        shards, state = ([1 / self._pieces(s.spec) for s in each] for each in (found.of_shards, found.of_state))
+        of_gradients = [share for share, leaf in zip(shards, found.leaves, strict=True) if is_trainable(leaf.value)]
+        self.update_shares = [*of_gradients, *state, *shards]
+        """What a device has of each input of the optimizer's update."""
+        sizes = list(map(nbytes, jax.tree.leaves(found.state)))
+        self.state_bytes = float(np.dot(sizes, state))
+        self.large_state_bytes = sum(n * share for n, share in zip(sizes, state, strict=True) if n >= specs.MIN_BYTES)
 
     def _stages(self, axes: Axes) -> list[tuple[int, prices.GroupLink]]:
         """The size and the link of each stage in which the step's own collectives cross these data axes."""

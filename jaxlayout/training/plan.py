@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxlayout.costs.report import report
 from jaxlayout.costs.result import Argument, Report
@@ -156,14 +156,18 @@ def plan_training(
     over: str | Sequence[str] | bool | None = None,
     microbatches: int | None = None,
     shard_accumulators: bool | None = None,
-    remat: bool | None = None,
+    remat: bool | int | str | Callable[..., Any] | None = None,
+    tile: int | str | bool | None = None,
+    whole_batch: bool | None = None,
+    batch_spec: PartitionSpec | None = None,
     layered: bool | int | None = None,
     offload: bool | None = None,
     reduce_dtype: Any = None,
 ) -> TrainingPlan:
     """Choose the mesh, layouts and memory settings that make a training step fastest within a budget.
 
-    The mathematics never changes: the batch is cut into micro-batches only if the loss is a mean over independent rows.
+    The mathematics never changes: a step is plain JAX's and optax's on the whole batch. Only a pinned ``microbatches``
+    gives the mean of the micro-batches' losses, unless ``whole_batch=True`` is pinned too.
 
     Args:
         loss: A function of ``(params, batch, *args)``, written as for one device.
@@ -203,6 +207,9 @@ def plan_training(
         microbatches=microbatches,
         shard_accumulators=shard_accumulators,
         remat=remat,
+        tile=tile,
+        whole_batch=whole_batch,
+        batch_spec=batch_spec,
         layered=layered,
         offload=offload,
         reduce_dtype=reduce_dtype,

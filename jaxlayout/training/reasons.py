@@ -6,7 +6,7 @@ from jaxlayout.display.parts import Cell, Toned, counted
 from jaxlayout.errors import listing
 from jaxlayout.layout import specs
 from jaxlayout.training.search import Forecast, Search
-from jaxlayout.training.settings import Setting
+from jaxlayout.training.settings import Setting, is_size
 from jaxlayout.units import size
 
 _PINNED = Toned("pinned", "quiet")
@@ -23,7 +23,7 @@ class Reasons:
         yield ["mesh", str(setting.mesh), self._mesh()]
         if setting.mesh.model > 1:
             yield self._rules()
-        if setting.mesh.data > 1:
+        if setting.mesh.batch_axes:
             gathered = self._chosen.candidate.placement.gathered_axes
             if gathered and not setting.fsdp:
                 yield ["fsdp", specs.quoted(gathered), Toned("the model's own layouts say so", "quiet")]
@@ -34,12 +34,14 @@ class Reasons:
             free = Toned("splitting the optimizer's state moves no more bytes", "quiet")
             yield ["over", specs.quoted(setting.over) or "no", free if space.pins.over is None else _PINNED]
         yield self._microbatches()
-        if setting.microbatches > 1 and setting.mesh.data > 1:
+        if setting.microbatches > 1 and setting.mesh.batch_axes:
             if setting.shard_accumulators or not self._chosen.candidate.placement.gathered_axes:
                 yield self._switch("shard_accumulators", "yes" * setting.shard_accumulators, "it would save nothing")
             layered = f"{setting.layered} at a time" if setting.layered > 1 else ""
             yield self._switch("layered", layered, "it needs remat, and FSDP or sharded accumulators")
-        yield self._switch("remat", "yes" * setting.remat, "there is no further layer to recompute")
+        kept = f"keep {size(setting.remat)}" if is_size(setting.remat) else "yes" * bool(setting.remat)
+        yield self._switch("remat", kept, "recomputing would gain nothing")
+        yield self._switch("tile", size(setting.tile) if setting.tile else "", "no value is too large")
         only = "a CPU has no other memory" if space.platform == "cpu" else "the state is small"
         yield self._switch("offload", "yes" * setting.offload, only)
 
@@ -47,9 +49,9 @@ class Reasons:
         shape = self._setting.mesh
         if self._space.meshes.is_pinned:
             return _PINNED
-        if shape.data == shape.model == 1:
+        if shape.devices == 1:
             return ""
-        only = "the rows and the layouts divide on no other" if shape.model > 1 else "a model axis would gain nothing"
+        only = "the layouts divide on no other" if shape.data < shape.devices else "another axis would gain nothing"
         return self._against(lambda other: other.mesh != shape, lambda other: str(other.mesh), only)
 
     def _rules(self) -> list[Cell]:
@@ -61,8 +63,8 @@ class Reasons:
 
     def _microbatches(self) -> list[Cell]:
         count, space = self._setting.microbatches, self._space
-        rows = space.job.rows // (self._setting.mesh.data * count)
-        only = "see below" if space.coupling and rows > 1 else "there are no more rows"
+        rows = self._setting.rows_each(space.job.rows)
+        only = "there are no more rows" if rows == 1 else "see below" if space.whole_batch else "whole_batch=False"
         why = self._against(
             lambda other: other.microbatches != count, lambda x: f"with {x.microbatches}, the best", only
         )
@@ -92,6 +94,8 @@ class Reasons:
         best = min(fitting, key=lambda x: x.score)
         slower = best.seconds / self._chosen.seconds - 1
         within = " where it fits" if any(x.seconds < best.seconds for x in others if not x.fits(self._budget)) else ""
+        if slower < 0.01 and self._space.is_sketch(best.candidate.setting):  # whose time is only a lower bound
+            return f"{name(best.candidate.setting)} is no faster"
         if slower >= 0.01:
             return f"{name(best.candidate.setting)} is {slower:.0%} slower{within}"
         return f"{name(best.candidate.setting)} {'is about as fast' if slower > -0.03 else 'may be faster, if it fits'}"

@@ -1,7 +1,6 @@
-"""Rank the settings by their estimates, compile the most promising, and let each compile correct the others."""
+"""Rank the settings by their estimates, and compile the most promising. Each compile corrects those like it."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,13 +9,12 @@ import jax
 from jax.sharding import Mesh
 
 from jaxlayout.costs import stand_ins
-from jaxlayout.costs.hlo.timing import ARITHMETIC
 from jaxlayout.errors import recorded_warnings
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.hardware.hosts import agreed
 from jaxlayout.hardware.tracing import traced_for
 from jaxlayout.planner.search import MAX_COMPILES, Progress, Verdict
-from jaxlayout.training.settings import Setting
+from jaxlayout.training.settings import MeshShape, Setting
 from jaxlayout.training.space import Candidate, Space
 from jaxlayout.training.step import TrainingStep
 from jaxlayout.units import size
@@ -25,8 +23,10 @@ USUAL_COMPILES = 3
 """There are more only while none has fitted."""
 FEATURE_PRICE = 0.005
 """The share of the time that each further feature must save."""
-_TIME_DOUBT, _MEMORY_DOUBT = 0.25, 0.25
-"""By how much a setting that is unlike any compiled one may beat its forecast, arithmetic and arguments aside."""
+DOUBT = 0.1
+"""The usual error of an estimate: of the temporaries, and of the time spent waiting for collectives."""
+_USUAL_TRACES = 8
+"""How many sketches are refined before the search makes do with a setting that fits."""
 
 Verifier = Callable[[Mesh, jax.stages.Lowered, Chip], Verdict]
 
@@ -39,18 +39,19 @@ class Attempt(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """A candidate's compiled figures, or its estimates as the compiled ones correct them."""
+    """A candidate's compiled figures, or its estimates as the nearest compiled setting corrects them."""
 
     candidate: Candidate
     seconds: float
     peak_bytes: float
-    doubt: float
-    """From 0, for a setting that was compiled, to 1."""
+    is_compiled: bool
 
     @property
     def score(self) -> float:
+        """The time, with a little added for each feature and more micro-batches. A tile counts at least twice."""
         setting = self.candidate.setting
-        features = len(setting.features) + (setting.mesh.model > 1) + math.log2(setting.microbatches) / 8
+        features = len(setting.features) + (setting.mesh.data < setting.mesh.devices)
+        features += math.log2(setting.microbatches) / 8 + (1 + 1 / math.log2(setting.tile + 1) if setting.tile else 0)
         return self.seconds * (1 + FEATURE_PRICE * features)
 
     def fits(self, budget: float, allowance: float = 0) -> bool:
@@ -59,173 +60,181 @@ class Forecast(NamedTuple):
         return self.seconds < math.inf and self.peak_bytes + allowance * temporaries <= budget
 
 
+Ranking = Callable[[Forecast], float]
+"""Lower is better, and infinite rules a candidate out."""
+
+
 class Search:
-    def __init__(self, space: Space, budget: int | None, verifier: Verifier | None, progress: Progress) -> None:
-        self.space, self.budget, self._verifier, self._progress = space, budget or math.inf, verifier, progress
+    def __init__(self, space: Space, verifier: Verifier | None, progress: Progress) -> None:
+        self.space, self.budget, self._verifier, self._progress = space, space.budget, verifier, progress
         self.attempts: dict[Setting, Attempt] = {}
         self.clocked: dict[Setting, float] = {}
         """The seconds of the settings that were run."""
         self.candidates: list[Candidate] = []
-        self._shapes = space.shapes(len(space.meshes.devices))
+        self._waiting = [(shape, remat) for shape in space.shapes(len(space.meshes.devices)) for remat in (False, True)]
+        self._failed: list[frozenset[str]] = []
+        self._traces = 0
 
     def run(self) -> Forecast | None:
         """The best setting that fits, if there is one."""
-        self._explore()
         if self._verifier is None:
             return self._unverified()
-        while len(self.attempts) < (USUAL_COMPILES if self._compiled() else MAX_COMPILES):
-            best = self._compiled()
+        while len(self.attempts) < (USUAL_COMPILES if self._winner() else MAX_COMPILES):
+            best = self._winner()
             if (chosen := self._challenger(best) if best else self._first_to_fit()) is None:
                 break
             self.compile(chosen.candidate)
-        return self._compiled()
+        return self._winner()
+
+    def forecasts(self) -> list[Forecast]:
+        return list(map(self.forecast, self.candidates))
+
+    def forecast(self, candidate: Candidate) -> Forecast:
+        setting, _, estimate = candidate
+        if attempt := self.attempts.get(setting):
+            return Forecast(candidate, attempt.verdict.seconds, attempt.verdict.peak_bytes, True)
+        if not self.attempts:
+            return Forecast(candidate, estimate.seconds, estimate.peak_bytes, False)
+        (_, _, known), _, verdict, _ = self.attempts[min(self.attempts, key=setting.distance)]
+        slower = verdict.seconds / known.seconds if verdict.seconds < math.inf and known.seconds else 1
+        larger = max(verdict.peak_bytes - sum(known.resident.values()), 0) / max(sum(known.temporaries.values()), 1)
+        peak = sum(estimate.resident.values()) + larger * sum(estimate.temporaries.values())
+        return Forecast(candidate, slower * estimate.seconds, peak, False)
+
+    def smallest(self) -> Forecast:
+        found = self._best(lambda x: x.peak_bytes * (1 + FEATURE_PRICE * len(x.candidate.setting.features)))
+        assert found is not None
+        return found
 
     def compile(self, candidate: Candidate) -> None:
-        """Add a candidate to ``attempts``, or drop it."""
-        with self._trying(candidate.setting):
-            self._compile(candidate)
+        """Add an attempt, unless the step fails with this setting."""
+        assert self._verifier is not None
+        space, last = self.space, list(self.attempts.values())[-1:]
+        text = f"compiling {candidate.setting}" + "".join(
+            f"; the last needed {size(x.verdict.peak_bytes)}" for x in last
+        )
+        with self._trying(candidate.setting), self._progress.stage(text), recorded_warnings() as caught:
+            if space.is_sketch(candidate.setting):
+                self.candidates = space.refine(candidate.setting, self.candidates)
+                candidate = next(x for x in self.candidates if x.setting == candidate.setting)
+            step = TrainingStep(candidate, space)
+            with traced_for(space.meshes.devices):
+                lowered = stand_ins.lower(step.jitted, *step.example())
+            verdict = self._verifier(step.mesh, lowered, space.chip)
+            peak, seconds = agreed([verdict.peak_bytes, verdict.seconds], space.meshes.devices)
+            verdict = verdict._replace(peak_bytes=int(peak), seconds=seconds)
+            self.attempts[candidate.setting] = Attempt(candidate, step, verdict, caught)
 
     def _unverified(self) -> Forecast | None:
-        """The best estimate, with room to spare if any has it. A step with loops of the plan's own making is traced."""
-        while True:
-            with_room = [forecast for forecast in self.forecasts() if forecast.fits(self.budget, _MEMORY_DOUBT / 2)]
-            best = self._best(with_room) or self._fitting()
-            if best is None or "microbatches" not in best.candidate.setting.unpinned(self.space.pins):
+        """The best estimate, with room to spare if any has it. The rarer settings are traced, in case that fails."""
+        while best := self._fastest(DOUBT) or self._fastest(0):
+            if best.candidate.setting.unpinned(self.space.pins).isdisjoint(("layered", "offload")):
                 return best
             with self._trying(best.candidate.setting), recorded_warnings(), traced_for(self.space.meshes.devices):
                 step = TrainingStep(best.candidate, self.space)
                 step.jitted.trace(*step.example())
                 return best
+        return None
 
-    @contextlib.contextmanager
-    def _trying(self, setting: Setting) -> Iterator[None]:
-        """If the setting fails, drop it with all that add to it. Nothing was chosen in one that is wholly pinned."""
-        try:
-            yield
-        except Exception as error:  # the loss is the user's code, and may raise anything
-            chosen = setting.unpinned(self.space.pins)
-            left = [x for x in self.candidates if not chosen <= x.setting.unpinned(self.space.pins)]
-            if not left:
-                raise
-            self.candidates = left
-            self.space.drop(" with ".join(sorted(chosen)), error)
-
-    def forecasts(self) -> list[Forecast]:
-        return list(map(self.forecast, self.candidates))
-
-    def _best(self, forecasts: list[Forecast]) -> Forecast | None:
-        return min(forecasts, key=lambda forecast: forecast.score, default=None)
-
-    def _fitting(self) -> Forecast | None:
-        return self._best([forecast for forecast in self.forecasts() if forecast.fits(self.budget)])
-
-    def _compiled(self) -> Forecast | None:
+    def _winner(self) -> Forecast | None:
         forecasts = (self.forecast(attempt.candidate) for attempt in self.attempts.values())
-        return self._best([forecast for forecast in forecasts if forecast.fits(self.budget)])
-
-    def _explore(self) -> None:
-        """Estimate ever larger model axes, for as long as they might help. Each takes a run of the layout planner."""
-        while self._shapes:
-            best, size = self._fitting(), self._shapes[0].model
-            if best is not None and size > 1:
-                spent = best.candidate.estimate.time_spent
-                waiting = sum(seconds for cause, seconds in spent.items() if cause.startswith(("collectives", "host")))
-                if size > 4 * best.candidate.setting.mesh.model or waiting < 0.02 * sum(spent.values()):
-                    return
-            found = self.space.candidates(self._shapes.pop(0))
-            # A model axis that splits nothing only repeats the work, so it is a last resort.
-            if size == 1 or not self.candidates or any(x.placement.splits_model for x in found[:1]):
-                self.candidates += found
-        if not self.candidates:
-            raise self.space.why_none()
+        return min((x for x in forecasts if x.fits(self.budget)), key=lambda x: x.score, default=None)
 
     def _first_to_fit(self) -> Forecast | None:
-        """After each compile that did not fit, the next keeps more room to spare."""
-        self._explore()
-        untried = [forecast for forecast in self.forecasts() if forecast.doubt]
-        allowance = 0.1 * max(len(self.attempts) - 1, 0)
-        if best := self._best([forecast for forecast in untried if forecast.fits(self.budget, allowance)]):
-            return best
-        hopeful = [forecast for forecast in untried if forecast.fits(self.budget, -2 * _MEMORY_DOUBT * forecast.doubt)]
-        return min(hopeful, key=lambda x: x.peak_bytes * (1 - 0.1 * x.doubt), default=None)
+        """After each compile that did not fit, the next keeps more room. The last hope is the smallest setting."""
+
+        def smallness(x: Forecast) -> float:
+            return x.peak_bytes if not x.is_compiled and x.fits(self.budget, -3 * DOUBT) else math.inf
+
+        return self._fastest(DOUBT * len(self.attempts) / 2) or self._best(smallness)
 
     def _challenger(self, best: Forecast) -> Forecast | None:
         """The untried setting with the best hope of beating ``best``. Only an early compile is risked on its memory."""
+        allowance = -DOUBT if len(self.attempts) < USUAL_COMPILES - 1 else 0
+        tried = {(setting.mesh, setting.fsdp) for setting in self.attempts}
 
-        def hope(forecast: Forecast) -> float:
-            estimate = forecast.candidate.estimate
-            uncertain = 1 - estimate.time_spent.get(ARITHMETIC, 0) / estimate.seconds
-            return forecast.score * (1 - _TIME_DOUBT * uncertain * forecast.doubt)
+        def hope(x: Forecast) -> float:
+            is_new = x.candidate.setting[:2] not in tried
+            score = x.score * (1 - 3 * DOUBT * is_new * _waiting_share(x))
+            return (
+                score
+                if not x.is_compiled and x.fits(self.budget, allowance) and score < 0.99 * best.score
+                else math.inf
+            )
 
-        forecasts = self.forecasts()
-        fitting = {x.candidate.setting: x for x in forecasts if x.fits(self.budget)}
+        return self._best(hope)
 
-        def is_needless(forecast: Forecast) -> bool:
-            """Offload only adds time. Any other feature waits until the setting without it has had its turn."""
-            setting = forecast.candidate.setting
-            simpler = [fitting[each] for each in setting.simpler() if each in fitting]
-            if setting.offload and setting._replace(offload=False) in fitting:
-                return True
-            return any(x.doubt and x.score <= 1.01 * forecast.score for x in simpler)
+    def _fastest(self, allowance: float) -> Forecast | None:
+        """Among those that are not compiled. Further meshes, and remat, are estimated while they might help."""
 
-        untried = [x for x in forecasts if x.doubt and x.fits(self.budget, -_MEMORY_DOUBT * x.doubt)]
-        untried = [x for x in untried if not is_needless(x)]
-        likely = [x for x in untried if x.fits(self.budget) or len(self.attempts) < USUAL_COMPILES - 1]
-        chosen = min(likely or untried, key=hope, default=None)
-        return chosen if chosen and hope(chosen) < 0.99 * best.score else None
+        def score(x: Forecast) -> float:
+            return x.score if not x.is_compiled and x.fits(self.budget, allowance) else math.inf
 
-    def forecast(self, candidate: Candidate) -> Forecast:
-        setting, _, estimate = candidate
-        if attempt := self.attempts.get(setting):
-            return Forecast(candidate, attempt.verdict.seconds, attempt.verdict.peak_bytes, 0)
-        distances = {other: max(setting.distance(other), 0.05) for other in self.attempts}
+        for shape, remat in list(self._waiting):
+            if self._might_help(shape, remat, self._best(score)):
+                self._waiting.remove((shape, remat))
+                self._add(shape, remat)
+        if not self.candidates:
+            raise self.space.why_none()
+        return self._best(score)
 
-        def correction(ratio: Callable[[Attempt], float]) -> float:
-            """The compiled figure over the estimate, in the settings that are nearest."""
-            found = [(ratio(x), distances[other] ** -3) for other, x in self.attempts.items() if ratio(x) < math.inf]
-            return sum(x * weight for x, weight in found) / sum(weight for _, weight in found) if found else 1
+    def _might_help(self, shape: MeshShape, remat: bool, best: Forecast | None) -> bool:
+        """Another mesh can save waiting and padding. Remat can only make room for a faster setting."""
+        if best is None:
+            return True
+        setting, rows = best.candidate.setting, self.space.job.rows
+        plain = [x.estimate.seconds for x in self.candidates if x.setting.mesh == shape and not x.setting.remat]
+        if remat and plain:
+            return min(plain) < 0.98 * best.candidate.estimate.seconds
+        if remat and (shape, False) in self._waiting:
+            return False
+        is_padded = setting.rows_each(rows) * setting.microbatches * setting.mesh.data > 1.02 * rows
+        return is_padded or (_waiting_share(best) > 0.02 and 4 * shape.data >= setting.mesh.data)
 
-        seconds = estimate.seconds * correction(lambda x: x.verdict.seconds / x.candidate.estimate.seconds)
-        doubt = min(distances.values(), default=1)
-        scale = correction(_temporaries_ratio) ** (1 - doubt / 2)  # an error in memory is more often one setting's own
-        peak = sum(estimate.resident.values()) + scale * sum(estimate.temporaries.values())
-        return Forecast(candidate, seconds, max(peak, self._floor(candidate)), doubt)
+    def _add(self, shape: MeshShape, remat: bool) -> None:
+        try:
+            found = self.space.candidates(shape, remat)
+        except Exception as error:  # the loss is the user's code, and may raise anything
+            if not remat or self.space.pins.remat:
+                raise
+            self._waiting = [each for each in self._waiting if not each[1]]
+            return self.space.drop("remat", error)
+        # A model axis that splits nothing only repeats the work, so it is a last resort.
+        if shape.model == 1 or not self.candidates or any(x.placement.splits_model for x in found[:1]):
+            self.candidates += self._without_failed(found)
 
-    def _floor(self, candidate: Candidate) -> int:
-        """A compiled peak that stayed put while the activations changed, as that of the optimizer's update does."""
-        alike = [x for x in self.attempts.values() if _holds_the_same(x.candidate, candidate)]
-        for a, b in itertools.combinations(alike, 2):
-            low, high = sorted(x.verdict.peak_bytes for x in (a, b))
-            expected = abs(a.candidate.estimate.peak_bytes - b.candidate.estimate.peak_bytes)
-            if (
-                high - low < 0.002 * low
-                and expected > 0.02 * low
-                and max(a.verdict.seconds, b.verdict.seconds) < math.inf
-            ):
-                return min(x.verdict.peak_bytes for x in alike)
-        return 0
+    def _best(self, ranking: Ranking) -> Forecast | None:
+        """Refine the best sketch until the best candidate is none."""
+        while True:
+            ranked = [(rank, x) for x in self.forecasts() if (rank := ranking(x)) < math.inf]
+            known = [pair for pair in ranked if not self.space.is_sketch(pair[1].candidate.setting)]
+            _, best = min(
+                known if known and self._traces >= _USUAL_TRACES else ranked, key=lambda x: x[0], default=(0, None)
+            )
+            if best is None or not self.space.is_sketch(best.candidate.setting):
+                return best
+            if self._traces >= 3 * _USUAL_TRACES:
+                return None
+            self._traces += 1
+            with self._trying(best.candidate.setting):
+                self.candidates = self.space.refine(best.candidate.setting, self.candidates)
 
-    def _compile(self, candidate: Candidate) -> None:
-        assert self._verifier is not None
-        space, last = self.space, list(self.attempts.values())[-1:]
-        before = "".join(f"; the last needed {size(attempt.verdict.peak_bytes)}" for attempt in last)
-        with self._progress.stage(f"compiling {candidate.setting}{before}"), recorded_warnings() as caught:
-            step = TrainingStep(candidate, space)
-            with traced_for(space.meshes.devices):
-                lowered = stand_ins.lower(step.jitted, *step.example())
-            verdict = self._verifier(step.mesh, lowered, space.chip)
-        peak, seconds = agreed([verdict.peak_bytes, verdict.seconds], space.meshes.devices)
-        verdict = verdict._replace(peak_bytes=int(peak), seconds=seconds)
-        self.attempts[candidate.setting] = Attempt(candidate, step, verdict, caught)
+    @contextlib.contextmanager
+    def _trying(self, setting: Setting) -> Iterator[None]:
+        """If the setting fails, drop it with all that add to it. If that leaves none, its error is raised."""
+        try:
+            yield
+        except Exception as error:  # the loss is the user's code, and may raise anything
+            self._failed.append(setting.unpinned(self.space.pins))
+            if not (left := self._without_failed(self.candidates)):
+                raise
+            self.candidates = left
+            self.space.drop(" with ".join(sorted(self._failed[-1])), error)
 
-
-def _holds_the_same(a: Candidate, b: Candidate) -> bool:
-    """Whether the weights, their gradients and the optimizer's state lie the same way in both."""
-    kept = [(x.setting.shard_accumulators, x.setting.offload) for x in (a, b)]
-    return a.placement is b.placement and kept[0] == kept[1]
+    def _without_failed(self, candidates: list[Candidate]) -> list[Candidate]:
+        return [x for x in candidates if not any(each <= x.setting.unpinned(self.space.pins) for each in self._failed)]
 
 
-def _temporaries_ratio(attempt: Attempt) -> float:
-    estimate = attempt.candidate.estimate
-    compiled = attempt.verdict.peak_bytes - sum(estimate.resident.values())
-    return max(compiled / max(sum(estimate.temporaries.values()), 1), 0.2)
+def _waiting_share(forecast: Forecast) -> float:
+    estimate = forecast.candidate.estimate
+    return 1 - estimate.busy_seconds / estimate.seconds if estimate.seconds else 0

@@ -1,319 +1,242 @@
-"""The kernels, buffers and model-axis collectives of one micro-batch, found without compiling.
+"""The kernels, buffers and collectives of a gradient, sorted by how they scale from one setting to another."""
 
-The gradient's graph is for the whole batch. Whatever holds rows is scaled to a device's share of one micro-batch, so
-one walk serves every mesh and every count of micro-batches. Cheap ops are taken to fuse into their readers, so only
-some values are ever stored::
-
-    h = x @ w               stored: a product's result
-    g = gelu(h) * 2         fused: whoever reads g reads h
-    y = g @ v               a kernel that reads h and v, and writes y
-"""
-
+import bisect
+import dataclasses
 import enum
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlayout.graph.analysis import arithmetic
-from jaxlayout.graph.analysis.constraints import likely_layouts, split_factors
-from jaxlayout.graph.analysis.live import live_values, phases
-from jaxlayout.graph.jaxpr import Graph, Op, Value, stacked_outputs
-from jaxlayout.graph.rules import PRODUCTS, rule
-from jaxlayout.graph.walk import SEPARATE, downstream, walk
+from jaxlayout.costs.estimator.compilers import Compiler
+from jaxlayout.costs.estimator.schedule import Buffer, Kernel, Schedule
+from jaxlayout.costs.estimator.splits import Splits
+from jaxlayout.costs.estimator.tables import Memory, Share, Time
+from jaxlayout.gradients.passes.remat import has_checkpoint
+from jaxlayout.graph.analysis.arithmetic import graph_flops, is_heavy
+from jaxlayout.graph.jaxpr import LOOP, Op, Value
+from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.layout import specs
-from jaxlayout.layout.constraints import Constraint
-from jaxlayout.planner.tasks import LOOPS
-from jaxlayout.training.job import Gradient
+from jaxlayout.layout.constraints import constraint_of
+from jaxlayout.layout.specs import AnyMesh, Axes, Dims
+from jaxlayout.training.graphs import Gradient
+from jaxlayout.training.settings import MeshShape
 
-_VIEWS = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", "sharding_constraint")
-_NEAR = 8
-"""A value that is read within this many products of being made may never leave the chip's fast memory."""
-_STACKING_PASSES = 2
-"""The further passes over a loop's stacked result, whose entries are copied in, and later out again."""
+_NEAR = 4
+"""Two products at most this far apart belong to one layer, or to its forward and its backward pass."""
 
 
 class Kind(enum.IntEnum):
-    ACTIVATION = 0
-    SAVED = 1
-    """An activation that the forward pass keeps for the backward pass."""
-    WEIGHT = 2
-    """Made from the weights alone, as a cast is."""
-    GRADIENT = 3
+    FIXED = 0
+    ROWS = 1
+    """It holds all of a device's rows."""
+    PIECE = 2
+    """It holds those of one micro-batch."""
+    SAVED = 3
+    """A piece that passes from one layer to another, and so is held for each micro-batch of a layered group."""
+    WEIGHT = 4
+    """It is made from the weights alone, as a cast is, and lies as they do."""
+    GATHERED = 5
+    """The whole copy of a weight that FSDP makes."""
+    EARLY = 6
+    """The same, before and after its use. An eager compiler gathers at once, and gathers only once."""
+    GRADIENT = 7
+    """One device's term of a weight's gradient, before it is reduced or added to a sum."""
+    SCATTERED = 8
+    """The same for a table whose rows are looked up, which can be added straight into a whole sum."""
+    SUM = 9
+    """A weight's finished gradient, which waits for the update."""
 
 
-@dataclass(eq=False)
-class _Buffer:
-    value: Value
-    first: int
-    last: int
-    touched: float
-    """How many products had run when it was last read or written."""
-    held: bool = True
-    """False for an argument, or a part of another buffer."""
-    far: bool = False
-    """Whether it must lie in main memory, however small it is."""
+class Transfers(NamedTuple):
+    """Collectives of one kind, for one micro-batch."""
+
+    kind: str
+    axes: Axes
+    scales: Kind
+    count: float
+    nbytes: float
 
 
-@dataclass
-class _Kernel:
-    trips: int
-    is_product: bool
-    flops: float = 0
-    grows: bool = False
-    in_float32: bool = False
-    sums: float = 0
-    """The bytes of the accumulator that a product for a weight's gradient adds into."""
-    elementwise: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """FLOPs that are fixed, and FLOPs that grow with the rows."""
-    reads: dict[_Buffer, bool] = field(default_factory=dict)
-    """Each with whether it must come from main memory."""
-    writes: list[_Buffer] = field(default_factory=list)
+class Program:
+    """What is known of a gradient before any layout is."""
+
+    def __init__(self, gradient: Gradient, compiler: Compiler) -> None:
+        graph, self.gradient = gradient.graph, gradient
+        self.schedule = schedule = Schedule(graph, compiler)
+        self._varying = downstream(graph, gradient.batch)
+        self._from_weights = downstream(graph, gradient.weights) - self._varying
+        self._weight_shapes = {
+            tuple(sorted(x.shape[n:])) for x in gradient.gradients for n in range(1 + (len(x.shape) > 1))
+        }
+        loops = [op for op, _ in walk(graph) if op.name == LOOP]
+        self._in_loops = {x for loop in loops for op, _ in walk(loop.bodies[0]) for x in op.inputs + op.outputs}
+        self.has_checkpoint = has_checkpoint(graph)
+        self.flops = graph_flops(graph, heavy_only=True)
+        self.trips = np.array([_trips(kernel.loops) for kernel in schedule.kernels], float)
+        """How often each kernel runs for one micro-batch, or in the step if it is in no loop over them."""
+        self.repeats = np.array([not loops or _is_repeated(kernel.loops) for kernel in schedule.kernels])
+        self._products = np.cumsum([0, *(_is_product(kernel) for kernel in schedule.kernels)])
+        self._turn = next((i for i, kernel in enumerate(schedule.kernels) if self._makes_gradient(kernel)), 0)
+        """About where the backward pass begins."""
+        self._spans: dict[tuple[Op, ...], tuple[int, int]] = {}
+        """The first and last moment of the graph, and of each loop's body."""
+        for moment, kernel in enumerate(schedule.kernels):
+            self._spans[kernel.loops] = self._spans.get(kernel.loops, (moment,))[0], moment
+        self._stages: list[int] = []
+        self.gathers = list(self._gathered_copies())
+        """The copies that FSDP would make, each with how often for one micro-batch."""
+        self._stages.sort()
+        self.entries: dict[Buffer, int] = {}
+        """For each buffer that a loop stacks, how many entries it has."""
+        self.buffers = self._buffers()
+
+    def kind(self, value: Value) -> Kind:
+        if value in self.gradient.places:
+            return Kind.PIECE
+        if value not in self._varying:
+            return Kind.WEIGHT if value in self._from_weights else Kind.FIXED
+        if tuple(sorted(value.shape)) in self._weight_shapes:
+            return Kind.GRADIENT
+        if self.gradient.rows == 1:
+            return Kind.PIECE
+        is_outside = self._in_loops and value not in self._in_loops
+        return Kind.ROWS if is_outside and math.prod(value.shape) >= self.gradient.rows else Kind.FIXED
+
+    def _buffers(self) -> dict[Buffer, Kind]:
+        schedule, found = self.schedule, {buffer: Kind.GATHERED for buffer, _ in self.gathers} | self._early_copies()
+        gradients = set(self.gradient.gradients)
+        finished = {
+            x for x, value in zip(schedule.results, self.gradient.graph.outputs, strict=True) if value in gradients
+        }
+        updated = {x: (moment, kernel) for moment, kernel in enumerate(schedule.kernels) for x in kernel.updates}
+        scatters = [x for x in schedule.kernels if x.op and x.op.name.startswith("scatter") and self._makes_gradient(x)]
+        tables = {buffer for kernel in scatters for buffer in (*kernel.overwrites, *kernel.writes)}
+        for buffer in schedule.buffers:
+            kind, (done, writer) = self.kind(buffer.value), updated.get(buffer, (buffer.first, None))
+            if writer and writer.updates[buffer].shape != buffer.value.shape:
+                self.entries[buffer] = buffer.value.shape[0]
+            if kind is Kind.PIECE and (writer or self._outlasts_a_stage(buffer)):
+                kind = Kind.SAVED
+            elif kind is Kind.GRADIENT and writer and (buffer in self.entries or writer.loops[-1].name == LOOP):
+                kind = Kind.SUM
+            elif buffer in tables:
+                kind = Kind.SCATTERED
+            if buffer in finished and kind is not Kind.SUM:
+                found[dataclasses.replace(buffer, first=done + 1)] = Kind.SUM
+                buffer = dataclasses.replace(buffer, last=done)
+            found[buffer] = kind
+        return found
+
+    def _outlasts_a_stage(self, buffer: Buffer) -> bool:
+        """Outside a scan, the layered order starts a stage at each weight's gather."""
+        following = bisect.bisect_right(self._stages, buffer.first)
+        return following < len(self._stages) and self._stages[following] <= buffer.last
+
+    def _makes_gradient(self, kernel: Kernel) -> bool:
+        is_dear = _is_product(kernel) or bool(kernel.op and kernel.overwrites)
+        return is_dear and any(self.kind(buffer.value) is Kind.GRADIENT for buffer in kernel.writes)
+
+    def _gathered_copies(self) -> Iterator[tuple[Buffer, int]]:
+        """A weight is gathered one product ahead of its first use, and again if the backward pass is far."""
+        latest: dict[Value, Buffer] = {}
+        for first, last, value, loops in self._uses_of_weights():
+            old = latest.get(value)
+            if old is None or (
+                old.last < self._turn < first and self._products[first] - self._products[old.last] > _NEAR
+            ):
+                ahead = int(np.searchsorted(self._products, self._products[first] - 1))
+                latest[value] = Buffer(value, None, max(ahead, self._spans[loops][0]))
+                self._stages += [first] * (_trips(loops) == 1)
+                yield latest[value], _trips(loops)
+            latest[value].last = last
+
+    def _uses_of_weights(self) -> Iterator[tuple[int, int, Value, tuple[Op, ...]]]:
+        """From when to when, and in which loops. One that every trip of a scan uses is gathered before the scan."""
+        origin = self.schedule.fusion.origin
+        for moment, kernel in enumerate(self.schedule.kernels):
+            lookups = [
+                op for op in kernel.fused if op.name == "gather" and 2 * op.outputs[0].nbytes >= op.inputs[0].nbytes
+            ]
+            for op in [*lookups, kernel.op] if kernel.op and _is_product(kernel) else lookups:
+                weights = [x for x in map(origin, op.inputs) if x in self._from_weights and x.shape]
+                for value in () if self._varying.isdisjoint(op.inputs) else weights:
+                    span, loops = (moment, moment), kernel.loops
+                    while loops and loops[-1].name != LOOP and (outer := _shared_by_trips(value, loops[-1])):
+                        value, span, loops = origin(outer), self._spans[loops], loops[:-1]
+                    yield *span, value, loops
+
+    def _early_copies(self) -> dict[Buffer, Kind]:
+        found = {}
+        for copy, _ in self.gathers if self.schedule.fusion.compiler.is_eager else ():
+            start, end = self._spans[self.schedule.kernels[copy.last].loops]
+            if copy.first <= self._turn or start > self._turn:
+                found[Buffer(copy.value, None, start, copy.first - 1)] = Kind.EARLY
+            if copy.last < self._turn < end:
+                backward = int(np.searchsorted(self._products, self._products[self._turn] + _NEAR))
+                found[Buffer(copy.value, None, copy.last + 1, min(backward, end))] = Kind.EARLY
+        return found
 
 
 class Workload:
-    """``with_rows`` are the values that grow with the batch, and ``layouts`` the weights' splits on the model axes.
-
-    ``fuses`` says whether the compiler fuses other work into products, and casts weights before any loop, as the
-    TPU's does. Each table unpacks into its columns.
-    """
+    """A program on one mesh. ``weights`` are their layouts on its model axes."""
 
     def __init__(
-        self, gradient: Gradient, trained: int, with_rows: set[Value], layouts: Mapping[Value, Constraint], fuses: bool
+        self, program: Program, shape: MeshShape, mesh: AnyMesh, weights: Sequence[Dims], trained: Sequence[int]
     ) -> None:
-        graph, self._with_rows, self._fuses = gradient.graph, with_rows, fuses
-        self._live, self._phases = live_values(graph), phases(graph)
-        self._varying = downstream(graph, gradient.rows) | with_rows
-        self._layouts = likely_layouts(graph, dict(layouts)) if layouts else {}
-        self._pieces_by_shape = {x.shape[n:]: self._pieces(x) for x in layouts for n in range(1 + (len(x.shape) > 2))}
-        self._spread_to_scatters(graph)
-        self._readers = Counter(value for op, _ in walk(graph) for value in op.inputs if self._runs(op))
-        self._buffers: list[_Buffer] = []
-        self._kernels: list[_Kernel] = []
-        self._sources: dict[Value, dict[_Buffer, None]] = {}
-        """The stored values that each value is worked out from."""
-        self._origins: dict[Value, Value] = {}
-        """What each view is a view of."""
-        self._partial: dict[Value, tuple[float, ...]] = {}
-        self._gathers: list[tuple[float, ...]] = []
-        self._weight_reads: dict[tuple[Value, bool], tuple[float, ...]] = {}
-        self._products, self._turn, self._elementwise, self._open = 0, 0, [0.0, 0.0], False
-        self.cast_bytes = 0.0
-        """Of the weights that are cast ahead of their use."""
+        self.program, gradient = program, program.gradient
+        known = dict(zip(gradient.weights, weights, strict=True))
+        known |= {value: weights[i] for i, value in zip(trained, gradient.gradients, strict=True)}
+        known |= {x: ((), shape.sequence_axes, *[()] * len(x.shape))[: len(x.shape)] for x in gradient.batch}
+        layouts = {x: constraint_of(mesh, specs.spec_of(dims), len(dims)) for x, dims in known.items() if any(dims)}
+        self._splits = Splits(gradient.graph, layouts, program.schedule.fusion.live)
+        self.time = Time(program.schedule, self)
+        self.memory = Memory(list(program.buffers), lambda x: Share(program.buffers[x], self._fraction(x.value)))
+        pieces = np.array([kind in (Kind.PIECE, Kind.SAVED) for kind in Kind]) / gradient.rows
+        self.row_bytes = self.memory.sizes(pieces) / [program.entries.get(x, 1) for x in self.memory.buffers]
+        """For each buffer that holds rows, the bytes of one row in one layer."""
+        self.gathers = sum(trips for _, trips in program.gathers)
+        self.gathered_bytes = sum(trips * x.value.nbytes * self._fraction(x.value) for x, trips in program.gathers)
+        totals: dict[tuple[str, Axes, Kind], np.ndarray] = {}
+        for kind, axes, value, pieces, enclosing in self._splits.exchanges:
+            if (scales := program.kind(value)) is Kind.GRADIENT:  # the step itself reduces these over the data axes
+                axes = tuple(axis for axis in axes if axis not in shape.batch_axes)
+            key = kind, axes, scales
+            totals[key] = totals.get(key, 0) + _trips(enclosing) * np.array([1, value.nbytes / pieces])
+        self.transfers = [Transfers(*key, *total) for key, total in totals.items()]
 
-        for value in graph.inputs:
-            self._store(value, held=False, far=True)
-        self._visit(graph, 1)
-        gradients = {buffer for value in graph.outputs[:trained] for buffer in self._read(value)}
-        for buffer in gradients:
-            if buffer.value not in with_rows:
-                buffer.last, buffer.far = len(self._kernels), True
+    def of_value(self, value: Value) -> Share:
+        return Share(self.program.kind(value), self._fraction(value))
 
-        def is_stored(buffer: _Buffer) -> bool:
-            return buffer.last > buffer.first or buffer.far
+    def block(self, value: Value, rows: int) -> tuple[int, ...]:
+        """The shape of a device's part of a value, in a micro-batch of so many rows."""
+        shape, gradient = list(self._splits.block(value)), self.program.gradient
+        if place := gradient.places.get(value):
+            shape[place.dim] = shape[place.dim] * rows // gradient.rows
+        return tuple(shape)
 
-        work = [(k.trips, k.flops, k.grows, *k.elementwise, k.in_float32, k.sums) for k in self._kernels]
-        self.kernels = _table(work, 7)
-        """Trips; product FLOPs, and whether they grow; elementwise FLOPs, fixed and growing; in float32; ``sums``."""
-        touched = [(i, x, far) for i, k in enumerate(self._kernels) for x, far in k.reads.items()]
-        touched += [(i, x, x.far) for i, k in enumerate(self._kernels) for x in k.writes if is_stored(x)]
-        self.accesses = _table([(i, self._bytes(x.value), x.value in with_rows, far) for i, x, far in touched], 4)
-        """The kernel; bytes read or written, and whether they grow; whether they must lie in main memory."""
-        held = [x for x in self._buffers if x.held and is_stored(x)]
-        sized = [(x.first, x.last, self._bytes(x.value), x.value in with_rows, self._kind(x, gradients)) for x in held]
-        self.buffers = _table(sized, 5)
-        """The first and last kernel during which it exists; bytes, and whether they grow; its ``Kind``."""
-        self.collectives = _table([*self._gathers, *self._partial.values()], 4)
-        """On the model axes: trips; bytes, and whether they grow; whether it is an all-reduce, or else a gather."""
-        self.weight_reads = _table(list(self._weight_reads.values()), 3)
-        """What FSDP gathers: trips; bytes, in the dtype that the loss casts to; whether in a loop."""
+    def of_work(self, op: Op) -> Share:
+        kinds = [self.program.kind(value) for value in op.inputs + op.outputs]
+        kind = next((kind for kind in (Kind.PIECE, Kind.ROWS) if kind in kinds), kinds[-1])
+        return Share(kind, 1 / self._splits.devices(op))
 
-    def _spread_to_scatters(self, graph: Graph) -> None:
-        """The gradient of a lookup starts from zeros, which the compiler lays out as the array that was looked up."""
-        tables = {op.inputs[0].shape: self._layouts.get(op.inputs[0]) for op, _ in walk(graph) if op.name == "gather"}
-        for op, _ in walk(graph):
-            if op.name.startswith("scatter") and (layout := tables.get(op.outputs[0].shape)):
-                self._layouts[op.outputs[0]] = layout
-
-    def _runs(self, op: Op) -> bool:
-        return op.has_effects or not self._live.isdisjoint(op.outputs)
-
-    def _pieces(self, value: Value) -> int:
-        layout = self._layouts.get(value)
-        return 1 if layout is None else specs.devices_on(layout.mesh, layout.axes)
-
-    def _bytes(self, value: Value) -> float:
-        """A gradient lies as its weight does, even where nothing before it says so."""
-        like_weight = 1 if value in self._with_rows else self._pieces_by_shape.get(value.shape, 1)
-        return value.nbytes / max(self._pieces(value), like_weight)
-
-    def _kind(self, buffer: _Buffer, gradients: set[_Buffer]) -> Kind:
-        if buffer.value not in self._varying:
-            return Kind.WEIGHT
-        if buffer.value not in self._with_rows:
-            return Kind.GRADIENT if buffer in gradients else Kind.ACTIVATION
-        return Kind.SAVED if buffer.first < self._turn < buffer.last and buffer.far else Kind.ACTIVATION
-
-    def _store(self, value: Value, *, held: bool = True, far: bool = False) -> _Buffer:
-        now = max(len(self._kernels) - 1, 0)
-        self._buffers.append(buffer := _Buffer(value, now, now, -np.inf if far else self._products, held, far))
-        self._sources[value] = {buffer: None}
-        return buffer
-
-    def _read(self, value: Value) -> dict[_Buffer, None]:
-        return self._sources.get(value, {})
-
-    def _large(self, value: Value) -> list[_Buffer]:
-        return [buffer for buffer in self._read(value) if 2 * buffer.value.nbytes >= value.nbytes]
-
-    def _run(self, reads: Sequence[Value], writes: Sequence[Value], trips: int, is_product: bool = False) -> _Kernel:
-        """Start a kernel, or join the last one if it has just made the data and no reduction of that is needed."""
-        sources, last = [buffer for value in reads for buffer in self._read(value)], self._kernels[-1:]
-        fresh = [x.value.nbytes for x in sources if self._open and x in last[0].writes]
-        joins = fresh and not is_product and (self._fuses or not last[0].is_product)
-        if not (joins and (not self._fuses or 2 * min(fresh) >= max(value.nbytes for value in reads))):
-            self._kernels.append(_Kernel(trips, is_product))
-        kernel, self._open = self._kernels[-1], True
-        for buffer in (buffer for buffer in sources if buffer not in kernel.writes):
-            buffer.far |= kernel.reads.setdefault(buffer, self._products - buffer.touched > _NEAR)
-            buffer.last, buffer.touched = len(self._kernels) - 1, self._products
-        kernel.writes += map(self._store, writes)
-        kernel.elementwise = [a + b for a, b in zip(kernel.elementwise, self._elementwise, strict=True)]
-        self._elementwise = [0.0, 0.0]
-        return kernel
-
-    def _materialise(self, value: Value, trips: int) -> None:
-        origin, sources = self._origins.get(value, value), self._read(value)
-        if sources and not any(x.value is origin and x.value.nbytes == value.nbytes for x in sources):
-            self._run([value], [value], trips)
-            self._origins[value] = value
-
-    def _alias(self, target: Value, source: Value) -> None:
-        self._sources[target], self._origins[target] = self._read(source), self._origins.get(source, source)
-        if source in self._partial:
-            self._partial[target] = self._partial.pop(source)
-
-    def _visit(self, graph: Graph, trips: int) -> None:
-        for op in filter(self._runs, graph.ops):
-            if not self._turn and self._phases[op] == "backward":
-                self._turn = len(self._kernels)
-            if op.name in LOOPS:
-                self._loop(op, trips)
-            elif op.bodies:
-                self._call(op, trips)
-            elif op.name in SEPARATE:
-                for source, target in zip(op.inputs, op.outputs, strict=True):
-                    self._alias(target, source)
-            elif op.name in _VIEWS:
-                self._view(op, trips)
-            elif op.name in PRODUCTS:
-                self._product(op, trips)
-            else:
-                self._plain(op, trips)
-
-    def _call(self, op: Op, trips: int) -> None:
-        for link in op.entries:
-            if link.source in self._with_rows and self._phases[op] == "backward":  # what a recomputation starts from
-                self._materialise(link.source, trips)
-            self._alias(link.target, link.source)
-        for body in op.bodies:
-            self._visit(body, trips)
-        for link in op.exits:
-            self._alias(link.target, link.source)
-
-    def _loop(self, op: Op, trips: int) -> None:
-        inner, stacked = trips * op.trips, stacked_outputs(op)
-        for value in op.inputs:
-            self._materialise(value, trips)
-        self._kernels.append(_Kernel(trips, False))
-        self._open = False
-        results = [self._store(value, far=value in stacked) for value in op.outputs if value in self._live]
-        for link in op.entries:
-            self._store(link.target, held=False, far=bool(link.shift) or link.source not in self._with_rows)
-        for body in op.bodies:
-            self._visit(body, inner)
-        for link in (link for link in op.exits if link.target in self._live):
-            self._materialise(link.source, inner)
-            for buffer in self._read(link.source):
-                buffer.last, buffer.far = len(self._kernels), buffer.far or bool(link.shift)
-        for buffer in (buffer for buffer in results if buffer.far and buffer.value in self._with_rows):
-            self._kernels.append(_Kernel(trips * _STACKING_PASSES, False, reads={buffer: True}))
-        for buffer in (*results, *(buffer for value in op.inputs for buffer in self._read(value))):
-            buffer.last = len(self._kernels) - 1
-        self._open = False
-
-    def _view(self, op: Op, trips: int) -> None:
-        source, result = op.inputs[0], op.outputs[0]
-        self._alias(result, source)
-        if self._fuses and result.nbytes < source.nbytes and result not in self._varying and self._read(source):
-            self._store(result, held=False, far=True)
-            self._origins[result] = result
-            self.cast_bytes += trips * self._bytes(result) * (self._phases[op] != "backward")
-
-    def _product(self, op: Op, trips: int) -> None:
-        for value in op.inputs:
-            if value not in self._varying:
-                key = self._origins.get(value, value), self._phases[op] == "backward"
-                self._weight_reads[key] = trips, self._bytes(value), trips > 1
-            if not self._fuses:
-                self._materialise(value, trips)
-        kernel = self._run(op.inputs, op.outputs, trips, is_product=True)
-        kernel.flops = arithmetic.flops(op) / self._split(op, trips)
-        kernel.grows = not self._with_rows.isdisjoint(op.inputs)
-        kernel.in_float32 = any(value.dtype == jnp.float32 for value in op.inputs)
-        if kernel.grows and (result := op.outputs[0]) not in self._with_rows:
-            kernel.sums = self._bytes(result) * max(4 / result.dtype.itemsize, 1)
-        self._products += 1
-
-    def _plain(self, op: Op, trips: int) -> None:
-        found, values = rule(op), op.inputs + op.outputs
-        if any(value.dtype is not None and jnp.issubdtype(value.dtype, jnp.inexact) for value in op.outputs):
-            grows = not self._with_rows.isdisjoint(values)
-            self._elementwise[grows] += arithmetic.flops(op) / max(map(self._pieces, values))
-        if op.name == "gather" or op.name.startswith("scatter"):
-            self._indexing(op, trips)
-        elif found.reduction_factors or found.need_replication_factors or not found.known:
-            self._run(op.inputs, [value for value in op.outputs if value in self._live], trips)
-            self._split(op, trips)
-        else:
-            if op.name in ("add", "add_any") and all(value in self._partial for value in op.inputs):
-                self._partial[op.outputs[0]] = self._partial[op.inputs[0]]  # the compiler sums the two at once
-                for value in set(op.inputs):
-                    del self._partial[value]
-            for value in op.outputs:
-                self._sources[value] = {buffer: None for x in op.inputs for buffer in self._read(x)}
-                # Working it out again for each reader would read, and hold, more than the value itself.
-                if self._readers[value] > 1 and len(self._large(value)) > 1:
-                    self._materialise(value, trips)
-
-    def _indexing(self, op: Op, trips: int) -> None:
-        """The array that is indexed must exist, but only the entries that the indices name are touched."""
-        table = op.inputs[0]
-        if table in self._with_rows:
-            self._materialise(table, trips)
-        self._open = False
-        self._run(op.inputs[1:], op.outputs, trips)
-        for buffer in self._read(table):
-            buffer.last = len(self._kernels) - 1
-        self._open = False
-        self._split(op, trips)
-
-    def _split(self, op: Op, trips: int) -> int:
-        """Among how many devices an op's work is divided. Notes what they must gather before, and sum after."""
-        found, layouts = rule(op), [self._layouts.get(value) for value in op.inputs]
-        if not any(layouts) or not op.outputs:
-            return 1
-        mesh, splits = split_factors(found, list(zip(found.inputs, layouts, strict=True)))
-        for value, factors, layout in zip(op.inputs, found.inputs, layouts, strict=True):
-            if layout and any(axes and splits.get(f) != axes for f, axes in zip(factors, layout.dims, strict=True)):
-                self._gathers.append((trips, value.nbytes, value in self._with_rows, False))
-        if not found.reduction_factors.isdisjoint(splits):
-            result = op.outputs[0]
-            self._partial[result] = trips, self._bytes(result), result in self._with_rows, True
-        return specs.devices_on(mesh, specs.used_axes(splits.values()))
+    def _fraction(self, value: Value) -> float:
+        return 1 / self._splits.pieces(value)
 
 
-def _table(rows: Sequence[Sequence[float]], columns: int) -> np.ndarray:
-    return np.array(rows, float).reshape(-1, columns).T
+def _trips(loops: tuple[Op, ...]) -> int:
+    return math.prod(op.trips for op in loops if op.name != LOOP)
+
+
+def _is_repeated(loops: tuple[Op, ...]) -> bool:
+    return any(op.name == LOOP for op in loops)
+
+
+def _is_product(kernel: Kernel) -> bool:
+    return kernel.op is not None and kernel.body is None and is_heavy(kernel.op)
+
+
+def _shared_by_trips(value: Value, loop: Op) -> Value | None:
+    """The operand of a loop that ``value`` is in every trip, if any."""
+    return next((link.source for link in loop.entries if link.target is value and not link.shift), None)

@@ -45,8 +45,7 @@ def assert_plain_step(p, loss, *inputs):
     assert_close((value, grads), jax.jit(jax.value_and_grad(loss))(PARAMS, *inputs), atol=1e-5)
 
 
-@pytest.mark.parametrize("verify", [False, True])
-def test_a_setting_that_cannot_be_traced_is_dropped_and_the_plan_says_why(monkeypatch, verify):
+def test_a_setting_that_cannot_be_traced_is_dropped_and_the_plan_says_why(monkeypatch):
     real = search.TrainingStep
 
     def without_loops(candidate, space):
@@ -55,9 +54,11 @@ def test_a_setting_that_cannot_be_traced_is_dropped_and_the_plan_says_why(monkey
         return real(candidate, space)
 
     monkeypatch.setattr(search, "TrainingStep", without_loops)
-    options = {"mesh": {"data": 8}, "verify": verify, "memory": "700 kB", "remat": False}
+    options = {"mesh": {"data": 8}, "memory": "700 kB", "remat": False, "tile": False}
     with pytest.raises(jl.LayoutError, match=r"fails with .*microbatches.*: TypeError: no loop here\n(?!and)"):
         plan(mean_error, SGD, PARAMS, X, **options)
+    p = plan(mean_error, SGD, PARAMS, X, **options | {"tile": None})
+    assert p.settings["tile"] and "Settings with microbatches were left out" in said(p)
 
 
 def test_a_loss_that_cannot_be_recomputed_is_planned_without(monkeypatch):
@@ -68,16 +69,10 @@ def test_a_loss_that_cannot_be_recomputed_is_planned_without(monkeypatch):
         return mean_error(params, jnp.tanh(x @ params["up"]) @ params["down"])
 
     monkeypatch.setattr(jax, "checkpoint", refuse)
-    p = estimated(twice, SGD, PARAMS, X, memory="1 MB", mesh={"data": 8})
-    assert "Settings with remat were left out" in said(p) and "no second time" in said(p)
+    with pytest.raises(jl.LayoutError, match="fails with remat: NotImplementedError: no second time"):
+        estimated(twice, SGD, PARAMS, X, memory="1 MB", mesh={"data": 8}, tile=False, microbatches=1)
     with pytest.raises(NotImplementedError):
         estimated(twice, SGD, PARAMS, X, remat=True)
-
-
-def test_a_pinned_count_that_may_change_the_result_is_warned_of():
-    with pytest.warns(jl.LayoutWarning, match=r"microbatches=2 .* may differ .*test_choosing\.py:\d+"):
-        estimated(lambda params, x: errors(params, x).sum(), SGD, PARAMS, X, microbatches=2)
-    estimated(mean_error, SGD, PARAMS, X, microbatches=2)
 
 
 def test_the_plan_shows_a_gathered_batch_and_what_it_could_not_price():

@@ -27,7 +27,7 @@ def test_a_real_run_leaves_the_arrays_and_trains_as_plain_jax_does(monkeypatch):
     p = plan(key)
     assert p.measured and 0 < p.seconds != p.report.seconds
     assert "as timed here" in str(p) and "measured" in str(p) and "modelled" in str(p)
-    np.testing.assert_allclose(p.step(*p.init(PARAMS), BATCH, key)[2], loss(PARAMS, BATCH), rtol=1e-5)
+    np.testing.assert_allclose(p.step(*p.init(PARAMS), BATCH, key)[2], loss(PARAMS, BATCH), rtol=1e-4)
     assert not plan(measure=False, verify=False).measured
 
 

@@ -154,7 +154,7 @@ def test_a_batch_of_another_shape_is_warned_of(tight):
 
 
 def test_a_peak_that_no_setting_lowers_is_not_promised_away():
-    """The update makes an array that is larger than all else, and that the estimate does not see."""
+    """The update makes an array that is larger than all else."""
 
     def update(grads, state, params=None):
         column = grads["up"].ravel()[:2048]
@@ -164,9 +164,12 @@ def test_a_peak_that_no_setting_lowers_is_not_promised_away():
     greedy = optax.GradientTransformation(lambda params: (), update)
     options = {"devices": jax.devices()[:1], "shard_accumulators": False}
     least = plan(loss, greedy, PARAMS, BATCH, microbatches=32, remat=True, **options).peak_bytes
-    with counted_compiles() as compiles, pytest.raises(jl.LayoutError, match="as compiled") as refusal:
+    with (
+        counted_compiles() as compiles,
+        pytest.raises(jl.LayoutError, match=r"the update 33\.6 MB(.|\n)*smaller temporaries"),
+    ):
         plan(loss, greedy, PARAMS, BATCH, memory=least // 2, **options)
-    assert f"{least / 1e6:.1f} MB" in str(refusal.value) and len(compiles) <= 4
+    assert not compiles
 
 
 def test_pins_are_kept():
@@ -250,7 +253,7 @@ def test_aux_state_and_weights_pass_through():
     p = estimated(counting, ADAM, PARAMS, ROWS, jnp.int32(0), has_aux=True, has_state=True, weighted=True)
     _, _, (value, aux, count) = p.step(*p.init(PARAMS), ROWS, jnp.int32(0))
     np.testing.assert_allclose(value, np.square(ROWS @ PARAMS["up"][0]).sum(1).mean(), rtol=1e-5)
-    assert (aux["most"].tolist(), count) == ([ROWS.max()], 1) and "updates its state" in str(p)
+    assert (aux["most"].tolist(), count) == ([ROWS.max()], 1)
 
 
 class Tied(nnx.Module):

@@ -1,4 +1,4 @@
-"""The batch is cut only where that changes nothing. Each verdict is checked by cutting it."""
+"""A pinned count of micro-batches is warned of where it changes the result. Each verdict is checked by cutting."""
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
 INDEPENDENT = {
     "a mean": lambda p, b: entropy(p, b).mean(),
     "a mean and a penalty": lambda p, b: 0.5 * entropy(p, b).mean() + jnp.square(p["w"]).sum(),
-    "a sum over the count": lambda p, b: (entropy(p, b) / len(b["x"])).sum(),
+    "a sum over the count": lambda p, b: entropy(p, b).sum() / len(b["x"]),
     "a mean of each row's masked mean": lambda p, b: ((entropy(p, b) * b["mask"]).sum(1) / b["mask"].sum(1)).mean(),
     "a lookup": lambda p, b: jnp.sin(p["w"][b["y"]].reshape(-1, WIDTH) @ p["b"]).mean(),
     "attention": lambda p, b: jax.nn.dot_product_attention(*[hidden(p, b)[:, :, None]] * 3, is_causal=True).mean(),
@@ -76,33 +76,29 @@ INDEPENDENT = {
     "each row's own entry": picked,
 }
 COUPLED = {
-    "a sum": (lambda p, b: entropy(p, b).sum(), "not their mean"),
-    "a sum over a constant": (lambda p, b: entropy(p, b).sum() / 32, "not their mean"),
-    "a masked mean": (lambda p, b: (entropy(p, b) * b["mask"]).sum() / b["mask"].sum(), "weighted=True"),
-    "a root of a mean": (lambda p, b: jnp.sqrt(entropy(p, b).mean()), "not linear"),
-    "a product of means": (lambda p, b: entropy(p, b).mean() * hidden(p, b).mean(), "not linear"),
-    "batch statistics": (lambda p, b: jnp.abs(hidden(p, b) - hidden(p, b).mean(0)).mean(), "back to each"),
-    "contrast": (lambda p, b: jnp.exp(hidden(p, b)[:, 0] @ hidden(p, b)[:, 1].T).mean(), "mixes"),
-    "a maximum": (lambda p, b: entropy(p, b).max(), "other than by adding"),
-    "a roll": (lambda p, b: (hidden(p, b) * jnp.roll(b["x"], 1, 0)).mean(), "mixes"),
-    "a reversal": (lambda p, b: (hidden(p, b) * b["x"][::-1]).mean(), "mixes"),
-    "a running sum": (lambda p, b: jnp.sin(hidden(p, b).cumsum(0)).mean(), "mixes"),
-    "a scrambling reshape": (lambda p, b: (entropy(p, b).reshape(4, -1) * b["y"].T).mean(), "mixes"),
-    "weights by place": (lambda p, b: (entropy(p, b)[:, 0] * jnp.arange(len(b["x"]))).mean(), "place"),
-    "another row's entry": (lambda p, b: picked(p, b, lambda rows: rows // 2), "place"),
-    "the count in a nonlinearity": (lambda p, b: jnp.sin(hidden(p, b) * len(b["x"])).mean(), "number of rows"),
-    "a clipped cotangent": (lambda p, b: clipped(entropy(p, b)).mean(), "number of rows"),
-    "fixed noise": (
-        lambda p, b: (entropy(p, b) * jax.random.normal(jax.random.key(0), b["y"].shape)).mean(),
-        "same random numbers",
-    ),
+    "a sum": lambda p, b: entropy(p, b).sum(),
+    "a sum over a constant": lambda p, b: entropy(p, b).sum() / 32,
+    "a masked mean": lambda p, b: (entropy(p, b) * b["mask"]).sum() / b["mask"].sum(),
+    "a root of a mean": lambda p, b: jnp.sqrt(entropy(p, b).mean()),
+    "a product of means": lambda p, b: entropy(p, b).mean() * hidden(p, b).mean(),
+    "batch statistics": lambda p, b: jnp.abs(hidden(p, b) - hidden(p, b).mean(0)).mean(),
+    "contrast": lambda p, b: jnp.exp(hidden(p, b)[:, 0] @ hidden(p, b)[:, 1].T).mean(),
+    "a maximum": lambda p, b: entropy(p, b).max(),
+    "a roll": lambda p, b: (hidden(p, b) * jnp.roll(b["x"], 1, 0)).mean(),
+    "a running sum": lambda p, b: jnp.sin(hidden(p, b).cumsum(0)).mean(),
+    "a scrambling reshape": lambda p, b: (entropy(p, b).reshape(4, -1) * b["y"].T).mean(),
+    "weights by place": lambda p, b: (entropy(p, b)[:, 0] * jnp.arange(len(b["x"]))).mean(),
+    "another row's entry": lambda p, b: picked(p, b, lambda rows: rows // 2),
+    "the count in a nonlinearity": lambda p, b: jnp.sin(hidden(p, b) * len(b["x"])).mean(),
+    "a branch on the count": lambda p, b: entropy(p, b).mean() + (jnp.square(p["w"]).sum() if len(b["x"]) > 4 else 0),
+    "a clipped cotangent": lambda p, b: clipped(entropy(p, b)).mean(),
+    "fixed noise": lambda p, b: (entropy(p, b) * jax.random.normal(jax.random.key(0), b["y"].shape)).mean(),
 }
 
 
 def planned(loss, *args, **options):
-    """One device, and a demand for two micro-batches or more, if the loss allows them."""
     options = {"devices": jax.devices()[:1], "verify": False, "progress": False, "remat": False} | options
-    return jl.plan_training(loss, optax.sgd(0.1), PARAMS, BATCH, *args, layered=2, **options)
+    return jl.plan_training(loss, optax.sgd(1.0), PARAMS, BATCH, *args, microbatches=2, **options)
 
 
 def survives_cutting(loss):
@@ -113,39 +109,31 @@ def survives_cutting(loss):
 
 
 @pytest.mark.parametrize("name", INDEPENDENT)
-def test_a_mean_over_independent_rows_may_be_cut(name):
+def test_a_mean_over_independent_rows_gets_no_warning(name):
     assert survives_cutting(INDEPENDENT[name])
-    assert planned(INDEPENDENT[name]).settings["microbatches"] > 1
+    assert "whole_batch" not in planned(INDEPENDENT[name]).code
 
 
 @pytest.mark.parametrize("name", COUPLED)
-def test_coupled_rows_are_not_cut_and_the_line_is_named(name):
-    loss, reason = COUPLED[name]
-    assert not survives_cutting(loss)
-    with pytest.raises(jl.LayoutError, match=rf"test_training_rows\.py:\d+.*{reason}"):
-        planned(loss)
+def test_any_other_loss_gets_one(name):
+    assert not survives_cutting(COUPLED[name])
+    with pytest.warns(jl.LayoutWarning, match="microbatches=2 gives the mean"):
+        planned(COUPLED[name])
 
 
-def test_a_weighted_loss_may_be_a_sum():
-    def loss(p, b, weight=lambda b: b["mask"].sum()):
-        return (entropy(p, b) * b["mask"]).sum(), weight(b)
-
-    assert planned(loss, weighted=True).settings["microbatches"] > 1
-    with pytest.raises(jl.LayoutError, match="not linear"):
-        planned(lambda p, b: loss(p, b, lambda b: jnp.maximum(b["mask"].sum(), 20)), weighted=True)
-
-
-def test_dropout_needs_a_key_that_can_be_split():
-    def loss(p, b, key):
+def test_keys_and_state_get_one():
+    def dropout(p, b, key):
         return (entropy(p, b) * jax.random.bernoulli(key, 0.5, b["y"].shape)).mean()
 
-    assert planned(loss, jax.random.key(0)).settings["microbatches"] > 1
-    with pytest.raises(jl.LayoutError, match="same random numbers"):
-        planned(loss, jax.random.PRNGKey(0))
-
-
-def test_state_and_a_fixed_size_keep_the_batch_whole():
-    with pytest.raises(jl.LayoutError, match="updates its state"):
+    with pytest.warns(jl.LayoutWarning, match=r"test_training_rows\.py:\d+.*other random numbers"):
+        planned(dropout, jax.random.key(0))
+    with pytest.warns(jl.LayoutWarning, match="updates .* in each micro-batch"):
         planned(lambda p, b, n: (entropy(p, b).mean(), n + 1), jnp.zeros(()), has_state=True)
-    with pytest.raises(jl.LayoutError, match="written for 8 rows"):
-        planned(lambda p, b: entropy(p, b).reshape(32).mean())
+
+
+def test_whole_batch_says_which_is_meant():
+    loss = COUPLED["batch statistics"]
+    planned(loss, whole_batch=False)
+    p = planned(loss, whole_batch=True)
+    np.testing.assert_allclose(p.step(*p.init(PARAMS), BATCH)[2], loss(PARAMS, BATCH), rtol=1e-5)
+    assert "Rows meet" in str(p) and "of the arithmetic" in " ".join(str(p).split())

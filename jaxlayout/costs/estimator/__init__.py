@@ -1,0 +1,1 @@
+"""A jaxpr's time and memory, without compiling it: its kernels, their order, and their prices."""
