@@ -25,8 +25,9 @@ from jaxlayout.graph.walk import walk
 from jaxlayout.hardware.tracing import traced_for
 from jaxlayout.layout.constraints import Constraint
 from jaxlayout.layout.specs import AnyMesh, Dims
+from jaxlayout.source import is_library
 from jaxlayout.training.job import INSTEAD_OF_REFS, Job
-from jaxlayout.training.settings import MeshShape
+from jaxlayout.training.settings import MeshShape, is_size
 
 _BEFORE_COLLECTIVES = PASSES[: PASSES.index(insert_collectives)]
 _MOST_STEPS = 12
@@ -39,6 +40,10 @@ class Recipe(NamedTuple):
     tile: int | None = None
     is_cut: bool = False
     """Whether it has loops over micro-batches. Rows that never meet need none, since all of it is then one loop."""
+
+    @property
+    def suits_any_mesh(self) -> bool:
+        return not (self.tile or self.is_cut or is_size(self.remat))
 
 
 class Gradient(NamedTuple):
@@ -67,8 +72,9 @@ class Graphs:
         """``weights`` are their layouts on the model axes."""
         if recipe == Recipe():
             return self.plain
-        is_rewritten = recipe.is_cut or recipe.tile
-        return self._traced(recipe, mesh if is_rewritten else self._mesh, shape, weights)[0]
+        if recipe.suits_any_mesh:
+            return self._traced(recipe, self._mesh, None, ())[0]
+        return self._traced(recipe, mesh, shape, weights)[0]
 
     def forward(self, parts: int = 1) -> Graph:
         """The loss alone, on one of so many parts of the batch."""
@@ -79,7 +85,7 @@ class Graphs:
         """The sizes worth keeping for the backward pass, and the arithmetic that is then repeated, for one row."""
         graph = self._forward
         own = graph.inputs[: len(weights)]
-        layouts = dict(zip(own, _constraints(weights, mesh), strict=True))
+        layouts = {value: Constraint(mesh, dims) for value, dims in zip(own, weights, strict=True)}
         with self._context(self._mesh):
             return steps(graph, own, self._share(shape), layouts, _MOST_STEPS)
 
@@ -91,7 +97,10 @@ class Graphs:
         for reader, value, form in self.apart.meetings() if self.apart else ():
             while reader.name in ("convert_element_type", "max") and reader.outputs[0] in readers:
                 reader, value = readers[reader.outputs[0]], reader.outputs[0]
-            found.append(described(Meeting(reader, value, form)))
+            is_ours = self._job.form.weighted and is_library(reader.source)
+            found.append(
+                "weighted=True divides by a sum over the rows" if is_ours else described(Meeting(reader, value, form))
+            )
         return list(dict.fromkeys(found))
 
     @functools.cached_property
@@ -125,8 +134,10 @@ class Graphs:
         job = self._job
         weights, *others = job.inputs(self._types)
         count, each = _reference(job.rows, shape) if shape and (recipe.is_cut or recipe.tile) else (1, 1)
-        sizes: dict[str, Any] = {"share": self._share(shape) * each} if shape else {}
-        remat = recipe.remat if isinstance(recipe.remat, bool) or callable(recipe.remat) else recipe.remat * each
+        sizes: dict[str, Any] = (
+            {"share": self._share(shape) * each, "layouts": [Constraint(mesh, x) for x in dims]} if shape else {}
+        )
+        remat = recipe.remat * each if is_size(recipe.remat) else recipe.remat
         tile, terms = recipe.tile and recipe.tile * each, 1 + job.form.weighted
         with self._context(mesh):
             graph, _ = differentiate(
@@ -167,7 +178,3 @@ def _reference(rows: int, shape: MeshShape) -> tuple[int, int]:
     """The count of micro-batches to rewrite a graph for, and a device's rows in each. One row alone would not show."""
     each = 1 if shape.data > 1 else min(rows, 2)
     return -(-rows // (shape.data * each)), each
-
-
-def _constraints(weights: Sequence[Dims], mesh: AnyMesh) -> list[Constraint]:
-    return [Constraint(mesh, tuple(axes or None for axes in dims)) for dims in weights]

@@ -62,6 +62,7 @@ def _with_fewer_rows(job: Job, whole: Graph, part: Graph, count: int) -> Iterato
         yield "the loss does other work on fewer rows"
         return
     sums: dict[Value, Op] = {}
+    places = {op.outputs[0] for op in ops if op.name == "iota" and not is_float(op.outputs[0])}  # judged above
     for op, other in ((a, b) for a, b in zip(ops, others, strict=True) if not live.isdisjoint(a.outputs)):
         if op in apart.splits and SUM in apart.splits[op].outputs and _reads_rows(apart, op):
             sums[op.outputs[0]] = op
@@ -70,7 +71,7 @@ def _with_fewer_rows(job: Job, whole: Graph, part: Graph, count: int) -> Iterato
         for at, (a, b) in enumerate(zip(op.inputs, other.inputs, strict=True)):
             if op.name == "div" and at == 1 and op.inputs[0] in sums and _is_multiple(a, b, count):
                 del sums[op.inputs[0]]
-            elif a.is_constant and not _is_multiple(a, b, 1):
+            elif a.is_constant and not _is_multiple(a, b, 1) and op.inputs[0] not in places:
                 yield f"{op.source} depends on the number of rows"
     if not job.form.weighted:
         yield from (f"{op.source} adds up the rows, and the result is not their mean" for op in sums.values())

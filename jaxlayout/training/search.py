@@ -25,6 +25,8 @@ FEATURE_PRICE = 0.005
 """The share of the time that each further feature must save."""
 DOUBT = 0.1
 """The usual error of an estimate: of the temporaries, and of the time spent waiting for collectives."""
+_WORST, _PRICE_OF_ROOM = 1.25, 0.02
+"""A plan that is not compiled gives up this share of its time to fit even if its peak is that much larger."""
 _USUAL_TRACES = 8
 """How many sketches are refined before the search makes do with a setting that fits."""
 
@@ -126,8 +128,13 @@ class Search:
             self.attempts[candidate.setting] = Attempt(candidate, step, verdict, caught)
 
     def _unverified(self) -> Forecast | None:
-        """The best estimate, with room to spare if any has it. The rarer settings are traced, in case that fails."""
+        """The best estimate, with as much room to spare as is cheap. Rarer settings get a trial trace."""
         while best := self._fastest(DOUBT) or self._fastest(0):
+            most = (1 + _PRICE_OF_ROOM) * best.score
+            roomy = self._best(
+                lambda x, most=most: x.score if x.score <= most and x.fits(self.budget / _WORST) else math.inf
+            )
+            best = roomy or best
             if best.candidate.setting.unpinned(self.space.pins).isdisjoint(("layered", "offload")):
                 return best
             with self._trying(best.candidate.setting), recorded_warnings(), traced_for(self.space.meshes.devices):

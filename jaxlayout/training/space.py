@@ -257,7 +257,7 @@ class Space:
         found = []
         for size_per_row, more in self._steps(setting.mesh).items():
             figures = sketch.keeping(more.size * rows * setting.layered, more.flops * rows * setting.microbatches)
-            found.append(Candidate(setting._replace(remat=size_per_row * rows), placed, figures))
+            found.append(Candidate(setting._replace(remat=size_per_row * rows * setting.layered), placed, figures))
         room = self.budget + 0.25 * sum(sketch.temporaries.values())
         return [x for x in found if x.estimate.peak_bytes <= room][-4:] or found[:1]
 
@@ -272,7 +272,11 @@ class Space:
     def _recipe(self, setting: Setting) -> Recipe:
         rows, remat = setting.rows_each(self.job.rows), setting.remat
         is_cut = self.whole_batch and bool(self.graphs.meetings) and setting.microbatches > 1
-        return Recipe(-(-remat // rows) if is_size(remat) else remat, setting.tile and -(-setting.tile // rows), is_cut)
+        return Recipe(
+            max(remat // (rows * setting.layered), 1) if is_size(remat) else remat,
+            setting.tile and -(-setting.tile // rows),
+            is_cut,
+        )
 
     def _estimated(self, setting: Setting) -> Candidate:
         work, placed = self._workloads[setting.mesh, self._recipe(setting)], self._placement(*setting[:3])
@@ -281,7 +285,7 @@ class Space:
     def _workload(self, shape: MeshShape, recipe: Recipe) -> Workload:
         if (shape, recipe) not in self._workloads:
             mesh, dims = self._mesh(shape), self._model_dims(shape)
-            key = recipe if recipe == Recipe(recipe.remat) and not is_size(recipe.remat) else (shape, recipe)
+            key = recipe if recipe.suits_any_mesh else (shape, recipe)
             if key not in self._programs:
                 with self._progress.stage(f"estimating for {shape}" + " with remat" * bool(recipe.remat)):
                     self._programs[key] = Program(self.graphs.gradient(recipe, shape, mesh, dims), self._compiler)
