@@ -1,6 +1,7 @@
-"""Train a GPT-2, set up by plan_training or by the options given."""
+"""Train a GPT-2, set up by plan_training within the options given."""
 
 import argparse
+import functools
 import math
 import re
 import sys
@@ -8,18 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 from rich.progress import track
 
-from jaxlayout.costs.measure import Measured
-from jaxlayout.demo import gpt2, pretrained, text, train
+from jaxlayout.demo import gpt2, pretrained, text
 from jaxlayout.display.page import Page, Table
 from jaxlayout.errors import LayoutError
 from jaxlayout.layout.mesh import make_mesh
 from jaxlayout.layout.specs import devices_on, used_axes
+from jaxlayout.training.plan import TrainingPlan, plan_training
 from jaxlayout.trees import device_bytes, nbytes
 from jaxlayout.units import size
 
@@ -56,53 +55,59 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def run(options: argparse.Namespace, console: Console) -> None:
     count = jax.device_count()
     mesh = make_mesh(options.mesh or {"data": -1, "model": 2 if count >= 4 and count % 2 == 0 else 1})
-    words = text.read(options.text) if options.text else text.english()
-    if options.model:
-        with console.status("Loading the weights"):
-            config, params, tokenizer = pretrained.load(options.model)
-        tokens = np.array(tokenizer.encode(words).ids)
-        if tokens.max(initial=0) >= config.vocabulary:
-            raise LayoutError(
-                f"{options.model}: its tokenizer gives the token {tokens.max()}, but its vocab_size is "
-                f"{config.vocabulary}. Use the tokenizer that the model was trained with."
-            )
-    else:
-        config, params = SMALL, gpt2.init(SMALL, jax.random.key(0))
-        tokens = np.frombuffer(words.encode(), np.uint8)
     microbatches = options.microbatches or 4
-    rows, sequence = mesh.shape["data"] * microbatches * (1 if options.model else 2), min(config.positions, 64)
-    batches, batch = text.batches(tokens, rows, sequence), jax.ShapeDtypeStruct((rows, sequence + 1), np.int32)
+    rows = mesh.shape["data"] * microbatches * (1 if options.model else 2)
+    config, params, training, held_out = _model_and_text(options, console, rows)
     from_scratch, fine_tuning = OPTIMIZERS[options.optimizer]
     optimizer = getattr(optax, options.optimizer)(fine_tuning if options.model else from_scratch)
     console.print(
         f"{options.model or 'A small GPT-2'}: {sum(x.size for x in jax.tree.leaves(params)):,} parameters, "
-        f"{options.optimizer}, {rows} rows of {sequence} tokens in each step"
+        f"{options.optimizer}, {rows} rows of up to {training.sequence} tokens in each step"
     )
+
+    pins: dict[str, Any] = {}
     if options.mesh or options.microbatches:
-        kind = mesh.devices.flat[0].device_kind
-        console.print(f"Mesh {dict(mesh.shape)} of {kind} devices, {microbatches} micro-batches")
-        step, params, state = train.prepare(config, params, optimizer, mesh, microbatches)
-        of_rows = NamedSharding(mesh, PartitionSpec("data"))
-    else:
-        with console.status("Planning"):
-            plan, params, state = train.planned(config, params, optimizer, batch)
-        console.print(plan, "", soft_wrap=False)
-        step, mesh, of_rows = plan.step, plan.mesh, plan.batch_shardings
-    with console.status("Compiling"):
-        compiled = step.lower(params, state, batch.update(sharding=of_rows)).compile()
+        pins = {"mesh": mesh, "rules": gpt2.RULES, "fsdp": False, "microbatches": microbatches, "whole_batch": True}
+    loss = functools.partial(gpt2.masked_loss, config=config)
+    batches, (test_batch,) = training.at_random(rows), held_out.in_order(rows)
+    with console.status("Planning"):
+        plan = plan_training(loss, optimizer, params, next(batches), progress=False, **pins)
+    console.print(plan, "", soft_wrap=False)
+
+    params, state = plan.init(params)
     steps = options.steps or (10 if options.model else 100)
     for i in track(range(1, steps + 1), "Training", console=console, transient=True):
-        params, state, value = jax.block_until_ready(compiled(params, state, jax.device_put(next(batches), of_rows)))
+        params, state, value = jax.block_until_ready(plan.step(params, state, next(batches)))
         if i in (1, steps) or i % math.ceil(steps / 10) == 0:
-            console.print(f"step {i:4}  loss {value:.4f}")
-    console.print(_costs(params, state, Measured(compiled), mesh))
+            console.print(f"step {i:4}  loss {value:.4f}  held out {plan.evaluate(params, test_batch):.4f}")
+    console.print(_costs(params, state, plan))
 
 
-def _costs(params: Any, state: Any, measured: Measured, mesh: Mesh) -> Page:
-    trees = {"parameters": params, "optimizer state": state}
+def _model_and_text(
+    options: argparse.Namespace, console: Console, rows: int
+) -> tuple[gpt2.Config, Any, text.Examples, text.Examples]:
+    """The configuration, the parameters, the rows to train on, and at most one batch of others."""
+    words = text.read(options.text) if options.text else text.english()
+    if not options.model:
+        return SMALL, gpt2.init(SMALL, jax.random.key(0)), *text.paragraphs(words, str.encode, SMALL.positions, rows)
+    with console.status("Loading the weights"):
+        config, params, tokenizer = pretrained.load(options.model)
+    training, held_out = text.paragraphs(
+        words, lambda x: list(tokenizer.encode(x).ids), min(config.positions, 64), rows
+    )
+    if training.tokens.max() >= config.vocabulary:
+        raise LayoutError(
+            f"{options.model}: its tokenizer gives the token {training.tokens.max()}, but its vocab_size is "
+            f"{config.vocabulary}. Use the tokenizer that the model was trained with."
+        )
+    return config, params, training, held_out
+
+
+def _costs(params: Any, state: Any, plan: TrainingPlan) -> Page:
+    mesh, trees = plan.mesh, {"parameters": params, "optimizer state": state}
     rows = [[name, size(device_bytes(x)), size(sum(map(nbytes, jax.tree.leaves(x))))] for name, x in trees.items()]
     data_axes = [axis for axis in mesh.axis_names if axis != "model"]
-    received = sum(c.bytes_received for c in measured.collectives if not set(c.axes).isdisjoint(data_axes))
+    received = sum(c.bytes_received for c in plan.report.collectives if not set(c.axes).isdisjoint(data_axes))
     replicas = devices_on(mesh, data_axes)
     held = sum(nbytes(x) / devices_on(mesh, used_axes(x.sharding.spec) & {"model"}) for x in jax.tree.leaves(params))
     traffic = [[size(received), size(2 * held * (replicas - 1) / replicas)]]

@@ -18,6 +18,7 @@ RULES = {
     ".*": P(),
 }
 
+DROPOUT = 0.1
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], jax.nn.gelu),
@@ -78,18 +79,36 @@ def init(config: Config, key: jax.Array) -> dict[str, Any]:
     return params
 
 
-def logits(params: Any, tokens: jax.Array, config: Config) -> jax.Array:
-    x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][: tokens.shape[1]]
+def logits(params: Any, tokens: jax.Array, config: Config, key: jax.Array | None = None) -> jax.Array:
+    """With a key, dropout applies to the embeddings and to what each sublayer adds."""
+
+    def dropped(x: jax.Array, place: int) -> jax.Array:
+        if key is None:
+            return x
+        return jnp.where(
+            jax.random.bernoulli(jax.random.fold_in(key, place), 1 - DROPOUT, x.shape), x / (1 - DROPOUT), 0
+        )
+
+    x = dropped(params["wte"]["weight"][tokens] + params["wpe"]["weight"][: tokens.shape[1]], 0)
     for layer, block in enumerate(params["h"]):
-        x += _attention(block["attn"], _norm(block["ln_1"], x, config.epsilon), config, layer)
+        x += dropped(_attention(block["attn"], _norm(block["ln_1"], x, config.epsilon), config, layer), 2 * layer + 1)
         hidden = _dense(block["mlp"]["c_fc"], _norm(block["ln_2"], x, config.epsilon))
-        x += _dense(block["mlp"]["c_proj"], ACTIVATIONS[config.activation](hidden))
+        x += dropped(_dense(block["mlp"]["c_proj"], ACTIVATIONS[config.activation](hidden)), 2 * layer + 2)
     return _norm(params["ln_f"], x, config.epsilon) @ params["wte" if config.tied else "lm_head"]["weight"].T
 
 
+def token_losses(params: Any, tokens: jax.Array, config: Config, key: jax.Array | None = None) -> jax.Array:
+    """The cross-entropy of each token but the first."""
+    return optax.softmax_cross_entropy_with_integer_labels(logits(params, tokens[:, :-1], config, key), tokens[:, 1:])
+
+
 def loss(params: Any, tokens: jax.Array, config: Config) -> jax.Array:
-    """The mean cross-entropy of each row's next token."""
-    return optax.softmax_cross_entropy_with_integer_labels(logits(params, tokens[:, :-1], config), tokens[:, 1:]).mean()
+    return token_losses(params, tokens, config).mean()
+
+
+def masked_loss(params: Any, batch: Any, key: jax.Array | None = None, *, config: Config) -> jax.Array:
+    """The mean over the tokens that are not padding."""
+    return (token_losses(params, batch["tokens"], config, key) * batch["mask"]).sum() / batch["mask"].sum()
 
 
 def _dense(params: Any, x: jax.Array) -> jax.Array:

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import re
@@ -7,19 +8,17 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from helpers import mesh_of
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 from rich.console import Console
 from scipy import special
 
 import jaxlayout as jl
 from jaxlayout.demo import __main__ as cli
-from jaxlayout.demo import gpt2, pretrained, settings, text, train
+from jaxlayout.demo import gpt2, pretrained, settings, text
 from jaxlayout.trees import leaves_of
 
 
-def test_the_command_trains_and_shows_its_costs(capsys):
+def test_the_command_trains_and_shows_its_costs(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "SMALL", dataclasses.replace(cli.SMALL, layers=1))
     cli.run(cli.parse(["--steps", "6", "--mesh", "2x2", "--optimizer", "adamw", "--microbatches", "2"]), Console())
     printed = capsys.readouterr().out
     losses = [float(x) for x in re.findall(r"loss (\S+)", printed)]
@@ -32,7 +31,21 @@ def test_without_settings_the_command_plans(capsys, monkeypatch):
     cli.run(cli.parse(["--steps", "6", "--optimizer", "adamw"]), Console())
     printed = capsys.readouterr().out
     losses = [float(x) for x in re.findall(r"loss (\S+)", printed)]
-    assert "Training plan" in printed and losses[-1] < losses[0] - 0.2
+    held_out = [float(x) for x in re.findall(r"held out (\S+)", printed)]
+    assert "Training plan" in printed and losses[-1] < losses[0] - 0.2 and held_out[-1] < held_out[0] - 0.2
+
+
+def test_paragraphs_become_masked_rows():
+    parts = text.paragraphs("abcdefg\n\nhi\n\nhi\n\nj", str.encode, 3, 5)
+    rows = [
+        bytes(tokens[: 1 + mask.sum()].tolist())
+        for part in parts
+        for batch in part.in_order(8)
+        for tokens, mask in zip(batch["tokens"], batch["mask"], strict=True)
+    ]
+    assert sorted(rows) == [b"abcd", b"efg", b"hi"] and len(parts[1].runs) == 1
+    with pytest.raises(jl.LayoutError, match="has 2 tokens"):
+        text.paragraphs("hi", str.encode, 3, 5)
 
 
 def test_text_as_windows_saves_it(tmp_path):
@@ -130,30 +143,47 @@ def test_other_settings_are_refused(key, value):
 
 
 @pytest.mark.slow
-def test_distilgpt2_follows_unsharded_optax():
+def test_a_whole_run_of_distilgpt2_follows_one_device(tmp_path):
+    """With dropout, a mask, evaluation, a short batch, the gradient's norm, and a resumption on fewer devices."""
+    import orbax.checkpoint as ocp
+
     config, start, tokenizer = pretrained.load("distilbert/distilgpt2")
-    stream = text.batches(tokenizer.encode(text.english()).ids, 16, 32)
-    batches, mesh, inner = [next(stream) for _ in range(10)], mesh_of(data=4, model=2), optax.adafactor(1e-3)
-    loss = functools.partial(gpt2.loss, config=config)
+    training, held_out = text.paragraphs(text.english(), lambda x: list(tokenizer.encode(x).ids), 16, 7)
+    batches, (test_batch,) = training._replace(runs=training.runs[:29]).in_order(8), held_out.in_order(8)
+    loss, optimizer = functools.partial(gpt2.masked_loss, config=config), optax.adafactor(1e-3)
+    keys, got, want = jax.random.split(jax.random.key(0), len(batches)), [], []
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        for devices, steps in ((4, (0, 1)), (2, (2, 3))):
+            pins = {
+                "mesh": {"data": devices},
+                "devices": jax.devices()[:devices],
+                "microbatches": 2,
+                "whole_batch": True,
+            }
+            p = jl.plan_training(
+                loss, optimizer, start, batches[0], keys[0], gradient_metrics=optax.tree.norm, verify=False, **pins
+            )
+            if got:
+                params, state = checkpointer.restore(tmp_path / "run", p.init(jax.eval_shape(lambda: start)))
+            else:
+                params, state = p.init(start)
+            for i in steps:
+                params, state, value, norm = p.step(params, state, batches[i], keys[i])
+                got.append([float(x) for x in (value, norm, p.evaluate(params, test_batch, fn=loss))])
+            checkpointer.save(tmp_path / "run", (params, state), force=True)
+            checkpointer.wait_until_finished()
 
     @jax.jit
-    def plain(params, state, batch):
-        value, grads = jax.value_and_grad(loss)(params, batch)
-        updates, state = inner.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, value
+    def plain(params, state, batch, key):
+        value, grads = jax.value_and_grad(loss)(params, batch, key)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value, optax.tree.norm(grads)
 
-    def losses(step, params, state, place):
-        found = []
-        for batch in batches:
-            params, state, value = jax.block_until_ready(step(params, state, place(batch)))
-            found.append(float(value))
-        return found, float(jax.jit(loss)(jax.device_get(params), batches[0]))
-
-    of_rows = NamedSharding(mesh, P("data"))
-    got, after = losses(*train.prepare(config, start, inner, mesh, 4), lambda x: jax.device_put(x, of_rows))
-    want, _ = losses(plain, start, inner.init(start), lambda x: x)
-    print(
-        f"first {got[0]:.4f}, the same rows afterwards {after:.4f}, apart by {np.abs(np.subtract(got, want)).max():.1e}"
-    )
-    assert got[0] < 6 and after < got[0] - 0.2  # an untrained model starts at log(50257) = 10.8
-    np.testing.assert_allclose(got, want, atol=1e-3)
+    params, state, evaluate = start, optimizer.init(start), jax.jit(loss)
+    for batch, key in zip(batches, keys, strict=True):
+        params, state, value, norm = plain(params, state, batch, key)
+        want.append([float(x) for x in (value, norm, evaluate(params, test_batch))])
+    print("loss, norm, held out:", np.array(got), "apart by", np.abs(np.subtract(got, want)).max(0), sep="\n")
+    assert got[-1][2] < got[0][2] < 8  # an untrained model starts at log(50257) = 10.8
+    np.testing.assert_allclose(got, want, rtol=2e-4)
