@@ -22,7 +22,11 @@ def keeping_the_devices(update):
     return lambda name, value: None if (name, value) == ("jax_num_cpu_devices", 8) else update(name, value)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name)
+WITH_EXAMPLES = [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8")) and p.name != "recipes.md"]
+"""test_recipes.py runs that page."""
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda p: p.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.config, "update", keeping_the_devices(jax.config.update))

@@ -44,6 +44,18 @@ def distance(got, want):
     return optax.tree.norm(optax.tree.sub(got, want)) / optax.tree.norm(want)
 
 
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "contrastive"])
+def test_a_planned_recipe_steps_as_the_whole_batch_does(page, name):
+    p, loss, batch = (getattr(page, name + part) for part in ("", "_loss", "_batch"))
+    args = [page.model] * (name == "dpo")
+    start = page.model | {"mix": 1.01 * page.model["mix"]}  # away from the reference and the old policy
+    want, grads = jax.jit(jax.value_and_grad(loss))(start, jax.device_get(batch), *args)
+    params, _, value = p.step(*p.init(start), batch, *args)
+    assert p.settings["microbatches"] > 1
+    assert_close(value, want, atol=1e-5)
+    assert distance(optax.tree.sub(start, jax.device_get(params)), optax.tree.scale(0.1, grads)) < 2e-3
+
+
 def test_lora(page):
     def merged_loss(adapters, x):
         return page.loss({name: w + adapters[name]["a"] @ adapters[name]["b"] for name, w in page.weights.items()}, x)

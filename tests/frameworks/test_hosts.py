@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -69,14 +70,22 @@ def host(port, index, folder):
 
     # The hosts are told different budgets, as GPUs with different free memory would be, and must still agree.
     budget = "1 GB" if index else "400 kB"
-    p = jl.plan_training(loss, INNER, jax.eval_shape(init), BATCHES[0], memory=budget, progress=False, measure=True)
+    options = {"memory": budget, "mesh": {"data": 4}, "progress": False, "measure": True}
+    p = jl.plan_training(loss, INNER, jax.eval_shape(init), BATCHES[0], **options)
     (params, state), planned = p.init(init), []
-    for batch in BATCHES:
-        params, state, value = jax.block_until_ready(p.step(params, state, batch))
+    for batch in BATCHES[:-1]:
+        x = jax.make_array_from_process_local_data(p.batch_shardings, np.split(batch, 2)[index])
+        before = float(p.evaluate(params, x))
+        params, state, value = jax.block_until_ready(p.step(params, state, x))
         planned.append(float(value))
+        np.testing.assert_allclose(before, planned[-1], atol=1e-6)
+    outputs = process_allgather(p.evaluate(params, x, fn=lambda params, x: x @ params["w"]), tiled=True)
+    np.testing.assert_allclose(outputs, batch @ process_allgather(params["w"], tiled=True), atol=1e-4)
+    last_rows = process_allgather(np.split(BATCHES[-1, :6], 2)[index], tiled=True)
+    short = float(p.step(params, state, last_rows)[2])
     layouts = jl.plan(loss, jax.eval_shape(init), BATCHES[0], mesh=mesh, memory="1 GB" if not index else "100 kB")
     assert layouts.peak_bytes <= 100_000
-    print("RESULT", json.dumps([values, shares, planned, p.code + str(p) + str(layouts)]))
+    print("RESULT", json.dumps([values, shares, planned, short, p.code + str(p) + str(layouts)]))
 
 
 def test_two_processes(tmp_path):
@@ -94,14 +103,15 @@ def test_two_processes(tmp_path):
             process.kill()
     step, params, state, expected = stepper(INNER, jax.value_and_grad(loss)), init(), INNER.init(init()), []
     for batch in BATCHES:
+        of_six_rows = loss(params, batch[:6])
         params, state, value = step(params, state, batch)
         expected.append(value)
     plans = set()
     for process, output in zip(hosts, outputs, strict=True):
         assert process.returncode == 0, output
-        values, shares, planned, plan = json.loads(output.partition("RESULT")[2].splitlines()[0])
+        values, shares, planned, short, plan = json.loads(output.partition("RESULT")[2].splitlines()[0])
         np.testing.assert_allclose(values, expected, atol=1e-5)
-        np.testing.assert_allclose(planned, expected, atol=1e-5)
+        np.testing.assert_allclose([*planned, short], [*expected[:-1], of_six_rows], atol=1e-5)
         assert shares == [0.5, 0.5]
         plans.add(plan)
     assert len(plans) == 1 and "of 400 kB" in plans.pop()
