@@ -11,7 +11,9 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
-TOUR, FINE_TUNE, FIT = NAMES
+TOUR, FINE_TUNE, FIT, LONG_CONTEXT = NAMES
+WITH_ANY_COMPILER = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("slow", "gpu", "tpu")]
+"""The last two notebooks use the compiler that is installed, and each of these marks has an environment of its own."""
 
 
 def code_cells(name):
@@ -115,30 +117,31 @@ def test_fine_tuning(execute, devices):
     checks = f"""
 assert plan.mesh.size == {devices}
 assert np.isfinite(losses).all() and held_out_losses[STEPS] < held_out_losses[0]
-assert np.isclose(evaluate(jax.device_put(weights, plan.shardings), test_batch), held_out_losses[0])
+assert np.isclose(plan.evaluate(weights, test_batches[-1]), jax.jit(loss)(weights, test_batches[-1]), rtol=1e-4)
+assert not all(batch["mask"].all() for batch in test_batches) and len(test_batches[-1]["mask"]) < ROWS
 assert states["AdaFactor"] < states["AdamW"] / 100
 """
     assert count(execute(FINE_TUNE, checks, ("VIRTUAL_DEVICES = 4", f"VIRTUAL_DEVICES = {devices}")), "image/png") == 2
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(importlib.util.find_spec("libtpu") is not None, reason="libtpu is installed")
-def test_fitting_without_libtpu_says_what_to_install(execute):
-    from nbclient.exceptions import CellExecutionError
-
-    with pytest.raises(CellExecutionError) as raised:
-        execute(FIT)
-    assert f'pip install "jax[tpu]=={importlib.metadata.version("jax")}"' in raised.value.evalue
-
-
-@pytest.mark.tpu
-def test_fitting_starts_with_the_plan(execute):
-    checks = """
-assert len(reports) == 6 and all(r.fits and r.chip == "v5e" for r in reports.values())
+@pytest.mark.parametrize("mark", WITH_ANY_COMPILER)
+def test_fitting_starts_with_the_plan(execute, mark):
+    checks = f"""
+assert len(reports) == 6 and all(r.fits and r.chip == CHIP for r in reports.values())
 plain, zero, fsdp = ([a.bytes_per_device for a in reports[largest, layout].arguments] for layout in LAYOUTS)
-assert fsdp[0] < zero[0] == plain[0] and zero[1] < plain[1]
-assert plan.report.fits and plan.seconds <= 1.05 * min(reports[smallest, layout].seconds for layout in LAYOUTS)
+assert fsdp[0] < zero[0] < plain[0] and zero[1] < plain[1]
+assert plan.report.fits and plan.verified == {mark != "slow"}
+assert not plan.verified or plan.seconds <= 1.05 * min(reports[smallest, layout].seconds for layout in LAYOUTS)
 """
     shown = execute(FIT, checks)
     assert count(shown, "image/png") == 1
     assert any("Training plan" in data.get("text/html", "") for data in shown)
+
+
+@pytest.mark.parametrize("mark", WITH_ANY_COMPILER)
+def test_the_longest_context_needs_tiles(execute, mark):
+    checks = f"""
+assert all(p.peak_bytes <= 60e6 and p.verified == {mark != "slow"} for p in plans.values())
+assert longest == CONTEXTS[-1] and plans[longest].settings["tile"] and untiled[CONTEXTS[0]]
+"""
+    assert count(execute(LONG_CONTEXT, checks), "image/png") == 1

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.errors import LayoutError
 from jaxlayout.gradients.api import forward, value_and_grad
 from jaxlayout.gradients.differentiation import divide_or_zero
 from jaxlayout.gradients.losses import Arguments
@@ -26,7 +27,9 @@ class Evaluation:
     def __call__(self, fn: Callable[..., Any] | None, params: Any, batch: Any, args: tuple[Any, ...]) -> Any:
         if fn is not None:
             require_callable(fn)
-        packed = self._step.packed(params, batch, args, is_planned=fn is None)
+        elif self._step.job.form.has_state and not args:
+            raise LayoutError("With has_state=True the state comes after the batch: evaluate(params, batch, state).")
+        packed = self._step.packed(params, batch, args, is_planned=False)
         if any(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(packed)):
             self._step.require_devices()
         return self._step.delivered(self._jitted(fn, *packed), args)

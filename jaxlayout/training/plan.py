@@ -84,6 +84,7 @@ class TrainingPlan(Drawable):
 
         Args:
             batch: Any number of rows.
+            args: They need not be the step's, so a dropout key may be left out.
             fn: A function of the same arguments to run in place of the loss, for metrics or predictions. Its result
                 is returned as it is. Each new function is compiled, so make it once.
         """

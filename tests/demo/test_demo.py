@@ -170,7 +170,7 @@ def test_a_whole_run_of_distilgpt2_follows_one_device(tmp_path):
                 params, state = p.init(start)
             for i in steps:
                 params, state, value, norm = p.step(params, state, batches[i], keys[i])
-                got.append([float(x) for x in (value, norm, p.evaluate(params, test_batch, fn=loss))])
+                got.append([float(x) for x in (value, norm, p.evaluate(params, test_batch))])
             checkpointer.save(tmp_path / "run", (params, state), force=True)
             checkpointer.wait_until_finished()
 
