@@ -50,24 +50,31 @@ class Layouts:
 
     def __init__(self, name: str, shardings: Any) -> None:
         self.name, self._table = name, {leaf.path: leaf.value for leaf in leaves_of(shardings)}
+        self._last: tuple[Any, list[Path]] = jax.tree.structure(()), []
+        """The structure that came last, and its paths, which are too slow to find at every step."""
 
     def place(self, tree: Any, place: Place = moved, *, is_carried: bool = False, is_planned: bool = True) -> Any:
         """``tree`` with each array placed. What ``is_carried`` into the next step has its numbers placed too.
 
         Unless the tree ``is_planned``, a leaf that the plan does not know is left where it is.
         """
-        leaves, static = _arrays(tree), flatten(tree, ALL_NUMBERS)[1]
-        if is_planned and (new := [leaf.path for leaf in leaves if leaf.path not in self._table]):
+        arrays, static = flatten(tree, ALL_NUMBERS)
+        if static.structure != self._last[0]:
+            self._last = static.structure, _paths(tree)
+        paths = static.traced(self._last[1])
+        if is_planned and (new := [path for path in paths if path not in self._table]):
             raise LayoutError(
                 f"The plan knows no {listing([name_of((self.name, *path)) for path in new])}. "
                 "Pass the tree that plan_training got, or make another plan."
             )
 
-        def placed(leaf: Leaf) -> Any:
-            x, sharding = strong(leaf.value) if is_carried else leaf.value, self._table.get(leaf.path)
-            return place(x, _fitted(sharding, x.shape)) if sharding is not None and is_traced(x) else x
+        def placed(x: Any, sharding: NamedSharding | None) -> Any:
+            x = strong(x) if is_carried else x
+            if sharding is None or not is_traced(x):
+                return x
+            return place(x, sharding if getattr(x, "sharding", None) == sharding else _fitted(sharding, x.shape))
 
-        return static.rebuild(map(placed, leaves))
+        return static.rebuild(map(placed, arrays, map(self._table.get, paths)))
 
     def constrained(self, tree: Any, start: Path) -> Any:
         """The part of the argument that lies at ``start``, as the step must hand it back."""
@@ -75,14 +82,13 @@ class Layouts:
         return like(tree, [x if sharding is None else specs.constrain(x, sharding) for x, sharding in leaves])
 
 
-def _arrays(tree: Any) -> list[Leaf]:
-    """The arrays and numbers, with the paths that they had before their nnx objects were split."""
-    leaves = [
-        inner._replace(path=leaf.path + inner.path)
+def _paths(tree: Any) -> list[Path]:
+    """Of each leaf, as they were before the nnx objects were split."""
+    return [
+        leaf.path + inner.path
         for leaf in leaves_of(tree, is_split)
         for inner in leaves_of(leaf.value.variables if isinstance(leaf.value, Split) else leaf.value)
     ]
-    return flatten(tree, ALL_NUMBERS)[1].traced(leaves)
 
 
 def _fitted(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
