@@ -67,6 +67,8 @@ LOSSES = {
     "a mean": (lambda params, x: errors(params, x).mean(), 1.01),
     "a token mean": (token_mean, 1.01),
     "a root of a mean": (lambda p, x: jnp.sqrt(errors(p, x).mean()) + jnp.square(p["up"]).sum() / 100, 1.01),
+    "pairs of neighbours": (lambda p, x: jax.nn.log_softmax(errors(p, x).mean(1).reshape(-1, 2))[:, 0].mean(), 1.01),
+    "two halves": (lambda p, x: jax.nn.softplus(jnp.subtract(*jnp.split(errors(p, x).mean(1), 2))).mean(), 1.01),
     "contrast": (contrastive, 1.35),
     "batch statistics in a scan": (
         lambda params, x: jnp.square(tower(params, x, lambda x: jax.nn.standardize(x, (0, 1))) - 1).mean(),
@@ -193,6 +195,15 @@ def test_tiles_save_memory_and_add_no_collective(loss, arithmetic):
     whole, tiled = checked(loss, x), checked(loss, x, tile="130 kB")
     assert tiled.peak_bytes < 0.5 * whole.peak_bytes and tiled.flops < arithmetic * whole.flops
     assert tiled.bytes_received == whole.bytes_received
+
+
+def test_layered_holds_no_tile_for_all_microbatches():
+    x, options = (
+        np.zeros((16, 509, 32), "float32"),
+        {"microbatches": 4, "fsdp": "data", "remat": True, "tile": "130 kB"},
+    )
+    usual, layered = (checked(attention, x, layered=each, **options) for each in (False, True))
+    assert layered.peak_bytes - usual.peak_bytes < 8 * x.nbytes / 4  # the values between two layers, and cotangents
 
 
 def test_a_value_that_no_dimension_cuts_is_named():

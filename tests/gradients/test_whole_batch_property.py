@@ -47,6 +47,11 @@ def grouped(h, w, b):
     return dense((groups - groups.mean(1, keepdims=True) / 2).reshape(h.shape), w)
 
 
+def halves(h, w, b):
+    first, second = jnp.split(dense(h, w), [len(h) // 2])
+    return jnp.concatenate([second, first]) * h
+
+
 def balanced(h, w, b):
     chances = jax.nn.softmax(h @ w)
     counts = jnp.bincount(b["ids"].ravel(), length=WIDTH)
@@ -98,6 +103,7 @@ LAYERS = {
     "maximum": lambda h, w, b: dense(h, w) - h.max((0, 1)) / 4 + jnp.any(b["ids"] > 6),
     "product": lambda h, w, b: h * jnp.prod(1 + dense(h, w)[:, 0, 0] / 8),
     "groups": grouped,
+    "halves": halves,
     "balance": balanced,
     "contrast": lambda h, w, b: h + (jax.nn.softmax(h[:, 0] @ w @ h[:, 1].T) @ h[:, 2])[:, None],
     "distances": lambda h, w, b: h * jnp.square(dense(h, w)[:, None, 0] - h[None, :, 1]).mean((0, 2))[:, None, None],

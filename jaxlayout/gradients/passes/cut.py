@@ -26,7 +26,7 @@ def cut_batch(graph: Graph, context: Context) -> Graph:
     pieces = micro_batches(batch, context.microbatches, context.row_axes, context.mesh)
     if pieces is None:
         return graph
-    apart = follow_rows(graph, batch, pieces.is_padded)
+    apart, pieces = followed(graph, batch, pieces)
     _warn_if_whole(apart, batch)
     cut = cut_into(apart, pieces)
     drop_last_casts(cut, range(len(context.targets)))
@@ -41,6 +41,26 @@ def micro_batches(batch: Sequence[Value], count: int, axes: Axes, mesh: AnyMesh)
     share = -(-rows // devices_on(mesh, axes))
     pieces = Pieces(rows, -(-share // -(-share // count)), axes, mesh)
     return pieces if pieces.count > 1 or pieces.is_padded else None
+
+
+def followed(graph: Graph, batch: Sequence[Value], pieces: Pieces) -> tuple[Independence, Pieces]:
+    """Where the rows stay apart, and the pieces to cut them into.
+
+    Some ops take the rows themselves apart: a reshape to groups of rows, or to the (devices, share) of a dissolved
+    ``shard_map``, or a split into two halves. They may still leave whole each device's part of a micro-batch, so then
+    only the micro-batch's number is followed. The pieces are the same.
+    """
+
+    def regroupings(apart: Independence) -> int:
+        ops = (op for op, _ in walk(graph) if op.name in ("reshape", "slice", "split") and op not in apart.splits)
+        return sum(op.inputs[0] in apart.places for op in ops)
+
+    apart, devices = follow_rows(graph, batch, pieces.is_padded), pieces.devices
+    if pieces.length % devices == 0 and (before := regroupings(apart)):
+        by_number = follow_rows(graph, batch, pieces.is_padded, devices, 1 if pieces.is_padded else pieces.each)
+        if regroupings(by_number) < before:
+            return by_number, Pieces(by_number.length, pieces.count, (), pieces.mesh)
+    return apart, pieces
 
 
 def cut_into(apart: Independence, pieces: Pieces) -> Graph:

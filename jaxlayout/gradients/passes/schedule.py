@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jaxlayout.errors import listing, warn
 from jaxlayout.graph.analysis.layers import REACH, has_product, is_layer_loop, narrow_points
-from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
 from jaxlayout.graph.nodes import REDUCE, Loop, is_collective
 from jaxlayout.graph.refs import is_ref
 from jaxlayout.graph.rules import rule
@@ -32,6 +32,7 @@ class Schedule:
         self.bound: set[Op] = set()
         """Ops that must run in the order of the micro-batches, within one stage."""
         self._spans = self._ordered_spans()
+        self._of_batch = downstream(graph, inputs.sliced + inputs.state)
         self.between_stages = self._find_between_stages(graph)
         """Scans over layers, and the barriers before recomputed layers. They take all micro-batches at once."""
         self.varying = self._find_varying(inputs.sliced + inputs.state)
@@ -78,10 +79,16 @@ class Schedule:
         return spans
 
     def _find_between_stages(self, graph: Graph) -> set[Op]:
+        """A loop over tiles, or a checkpoint round attention, takes no weights of its own, and stays within a stage."""
+
+        def has_weight(values: list[Value], rank: int) -> bool:
+            return any(x not in self._of_batch and len(x.shape) >= rank and _has_mean(x) for x in values)
+
         found = set()
         for op in graph.ops:
-            is_layers = op.name == "scan" and op.trips and (holds(op, is_collective) or is_layer_loop(op))
-            if op not in self.bound and (is_layers or op.name == "optimization_barrier"):
+            scans_weights = is_layer_loop(op) and has_weight(op.inputs[sum(scan_groups(op)) :], 3)
+            is_layers = op.name == "scan" and op.trips and (holds(op, is_collective) or scans_weights)
+            if op not in self.bound and (is_layers or (op.name == "optimization_barrier" and has_weight(op.inputs, 1))):
                 found |= {op, *(self._find_between_stages(op.bodies[0]) if is_layers else ())}
         return found
 

@@ -14,11 +14,16 @@ def row_count(batch: Sequence[Value]) -> int:
     return max(batch, key=lambda value: value.nbytes).shape[0] if batch else 0
 
 
-def follow_rows(graph: Graph, batch: Sequence[Value], padded: bool = False) -> Independence:
-    """An array of the batch with several times as many rows has that many neighbours for each. Others are whole."""
+def follow_rows(
+    graph: Graph, batch: Sequence[Value], padded: bool = False, shares: int = 1, run: int = 1
+) -> Independence:
+    """An array of the batch with several times as many rows has that many neighbours for each. Others are whole.
+
+    The rows are read as ``(shares, length, run)``, and it is the middle one that is followed.
+    """
     rows = row_count(batch)
-    seeds = {x: Place(0, minor=x.shape[0] // rows) for x in batch if x.nbytes and x.shape[0] % rows == 0}
-    return Independence(graph, seeds, rows, padded)
+    seeds = {x: Place(0, shares, run * x.shape[0] // rows) for x in batch if x.nbytes and x.shape[0] % rows == 0}
+    return Independence(graph, seeds, rows // (shares * run), padded)
 
 
 def within_microbatch(graph: Graph) -> dict[Value, Place]:

@@ -27,8 +27,8 @@ def warn_of_obstacles(graph: Graph, reductions: Reductions, microbatches: int) -
         warn(
             f"The gradient of {listing(list(targets))} is {fate}, because of {line}. The result is exact, but may take "
             "several times the traffic. Keep the batch the major part of its dimension, name every data axis in the "
-            "constraints on activations, use the parameter outside any shard_map, and move nonlinear work on its "
-            "gradient, or on a float16 or float8 copy of it, into the optimizer."
+            "constraints on activations, use the parameter outside any shard_map that cannot be read, and move "
+            "nonlinear work on its gradient, or on a float16 or float8 copy of it, into the optimizer."
         )
 
 
