@@ -1,8 +1,8 @@
 """What happens to a loss, in order.
 
-``tracing.py`` traces the loss once, puts in the checkpoints that ``remat`` asks for, and has JAX differentiate it. The
-result is one graph of the forward and backward passes. Each pass below then takes a graph, and gives one that computes
-the same thing. A pass with nothing to do gives back the graph that it got.
+``differentiation.py`` traces the loss, puts in the checkpoints that ``remat`` asks for, and has JAX differentiate it.
+The result is one graph of the forward and backward passes. Each pass below then takes a graph, and gives one that
+computes the same thing. A pass with nothing to do gives back the graph that it got.
 
 ``JAXLAYOUT_DUMP_TO=folder`` writes the graph there after each pass that changes it. ``JAXLAYOUT_VERIFY=1``, which the
 tests set, checks it.
