@@ -10,11 +10,12 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxlayout.graph.explicit import is_sealed, run_untyped
 from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.rules import DENSE_PRODUCTS
 from jaxlayout.graph.walk import replay
 from jaxlayout.layout.memory_kinds import host_kind
 from jaxlayout.layout.model import TensorLayout
 from jaxlayout.layout.specs import Dims, constrain, spec_of
-from jaxlayout.planner.problem import Layouts
+from jaxlayout.planner.problem import POOLING_GRADIENT, Layouts
 from jaxlayout.reshard.arrays import redistribute
 from jaxlayout.reshard.choose import traffic
 
@@ -37,6 +38,7 @@ def convert(x: Any, chain: Sequence[Dims], mesh: Mesh) -> Any:
 def apply(graph: Graph, args: Sequence[Any], layouts: Layouts, mesh: Mesh, explicit: bool) -> list[Any]:
     """The graph's outputs. Call it where every mesh axis is Auto, even if it was traced on ``explicit`` ones."""
     copies: dict[tuple[Any, ...], Any] = {}
+    freeing: list[Any] = []  # products that are smaller than their operands, as a convolution's weight gradient is
 
     def once(x: Any, value: Value, *chains: tuple[Dims, ...]) -> Any:
         if (value, *chains) not in copies:
@@ -61,6 +63,9 @@ def apply(graph: Graph, args: Sequence[Any], layouts: Layouts, mesh: Mesh, expli
     def run(op: Op, xs: list[Any]) -> list[Any]:
         with op.context():
             xs = read(op, op.inputs, xs)
+            if layouts.in_order and op.name == POOLING_GRADIENT:
+                xs[0], _ = jax.lax.optimization_barrier((xs[0], freeing))
+                freeing.clear()
         if explicit and (is_sealed(op) or not op.bodies):
             results = run_untyped(op, xs, mesh)
         elif op.name == "shard_map":
@@ -68,6 +73,9 @@ def apply(graph: Graph, args: Sequence[Any], layouts: Layouts, mesh: Mesh, expli
         else:
             results = op.rebuild(xs, lambda body, inputs: apply(body, inputs, layouts, mesh, explicit))
         with op.context():
-            return written(op.outputs, results)
+            results = written(op.outputs, results)
+        if op.name in DENSE_PRODUCTS and op.outputs[0].nbytes < min(value.nbytes for value in op.inputs):
+            freeing.extend(results)
+        return results
 
     return read(graph, graph.outputs, replay(graph, written(graph.inputs, args), run))

@@ -15,7 +15,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from jaxlayout.hardware import prices
-from jaxlayout.hardware.chips import Chip
+from jaxlayout.hardware.chips import CPU, Chip
 from jaxlayout.layout.specs import AnyMesh, Axes, Dims
 
 GATHER_WEIGHT = 1.01
@@ -107,7 +107,11 @@ class Moves:
     def _price(self, kind: str, result_share: float, axes: Axes) -> _Price:
         link, received = self.links.along(axes), prices.bytes_received(kind, result_share, self.pieces([axes]))
         weight = GATHER_WEIGHT if kind == "all-gather" else 1
-        return _Price(link.start_seconds(kind), weight * received * link.seconds_per_byte(kind))
+        start, per_byte = link.start_seconds(kind), weight * received * link.seconds_per_byte(kind)
+        if kind == "all-to-all" and self.chip is not CPU:  # one kernel packs the block, and another unpacks it
+            start += prices.launch_seconds(self.chip, kernels=2)
+            per_byte += prices.memory_seconds(self.chip, 4 * result_share)
+        return _Price(start, per_byte)
 
     def _reductions(self, array: Payload, state: State) -> Iterator[tuple[Dims, float]]:
         """The layouts in which partial results can be combined, each with its time."""

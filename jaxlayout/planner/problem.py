@@ -1,6 +1,6 @@
 """The time and memory of every candidate, and the conversions that a choice of candidates comes to."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from jaxlayout.planner.memory import MemoryEstimate
 from jaxlayout.planner.moves import Payload, State
 from jaxlayout.planner.program import TableSum
 from jaxlayout.planner.tasks import Slot, Task, Tasks
+
+POOLING_GRADIENT = "select_and_scatter_add"
 
 _WRITE_BACK_WEIGHT = 0.996
 """A tie-break. Gathering a parameter after its update moves what gathering it before its use does, and is simpler."""
@@ -42,6 +44,11 @@ class Layouts(NamedTuple):
     results: list[Dims]
     writes: dict[Value, tuple[Dims, ...]]
     reads: dict[Slot, Resharding]
+    in_order: bool = False
+    """Whether each max pool's gradient waits for the weight gradients before it.
+
+    The GPU's scheduler knows nothing of the budget, and puts those off, which keeps their large operands alive.
+    """
 
 
 class Problem:
@@ -121,9 +128,8 @@ class Problem:
         cost, chip = TableSum(), self.moves.chip
         for node in self.candidates.nodes:
             every = End(node, tuple(range(len(node.sizes))))
-            cost.add(
-                (node.variable,), sum(task.flops for task in node.tasks) / prices.matmul_rate(chip) * self.shares(every)
-            )
+            flops = sum(task.flops for task in node.tasks)
+            cost.add((node.variable,), flops / prices.matmul_rate(chip) * self.shares(every))
         for value, flow in self.candidates.flows.items():
             uses = [use for group in flow.targets.values() for use in group]
             for source, target in flow.edges:
@@ -132,11 +138,9 @@ class Problem:
                 weight *= _WRITE_BACK_WEIGHT if all(task.name == "argument" for task, _ in own) else 1
                 key = source.node.variable, target.node.variable
                 cost.add(key, weight * self._seconds(value, source, target))
-        # A step reads and writes all that a device holds of a carried array. On a CPU, the caches decide that price.
-        for task in self.tasks.arguments:
-            if task.reads and chip is not chips.CPU:
-                end, nbytes = self.candidates.end(task, task.writes[0].factors), task.writes[0].value.nbytes
-                cost.add((end.node.variable,), prices.memory_seconds(chip, 2 * nbytes) * self.shares(end))
+        if chip is not chips.CPU:  # whose caches decide the price of memory traffic
+            for end, nbytes in self._memory_traffic():
+                cost.add((end.node.variable,), prices.memory_seconds(chip, nbytes) * self.shares(end))
         # Among equally fast plans: split what is fed or fetched at every step, and split leading dimensions first.
         least = max(sum(table.min() for table in cost.values()), _LEAST_SECONDS)
         fed = [task for task in self.tasks.arguments + self.tasks.results if not (task.reads and task.writes)]
@@ -156,6 +160,19 @@ class Problem:
         for node in self.candidates.nodes:
             cost.add((node.variable,), tiny * np.array([self._oddness(x) for x in self.candidates.options(node)]))
         return cost
+
+    def _memory_traffic(self) -> Iterator[tuple[End, int]]:
+        """The bytes, unsplit and over all trips, that nodes write and read. What stays within a node is fused away.
+
+        Without this, repeating a softmax or an update on several devices would look free.
+        """
+        nodes = self.candidates.nodes
+        kernels = {node for node in nodes if any(x.op and not x.view and not x.op.bodies for x in node.tasks)}
+        for value, flow in self.candidates.flows.items():
+            trips = {target: max(read.trips for _, read in uses) for target, uses in flow.targets.items()}
+            if trips and flow.source.node in kernels:
+                yield flow.source, min(trips.values()) * value.nbytes
+            yield from ((target, n * value.nbytes) for target, n in trips.items() if target.node in kernels)
 
     def _oddness(self, dims: Dims) -> float:
         """A tie-break against more splits, splits of later dimensions, and axes out of the mesh's order."""

@@ -13,7 +13,7 @@ from rich.console import Console
 from jaxlayout.errors import LayoutError
 from jaxlayout.hardware.hosts import agreed
 from jaxlayout.planner import program
-from jaxlayout.planner.problem import Layouts, Problem
+from jaxlayout.planner.problem import POOLING_GRADIENT, Layouts, Problem
 from jaxlayout.planner.program import Solution, TableSum
 from jaxlayout.units import size
 
@@ -114,7 +114,7 @@ class Search:
             if solution := self._within(fastest, budget, scale):
                 break
         margin = 0.004
-        for _ in range(MAX_COMPILES - 3):
+        for _ in range(MAX_COMPILES - 4):
             if solution is None or any(solution.value > 0.99 * x.solution.value for x in self._fitting(budget)):
                 break
             verdict = self._try(solution).verdict
@@ -128,15 +128,23 @@ class Search:
             unexplained = verdict.peak_bytes - self._peak(solution, scale)
             solution = self._within(fastest, (1 - margin) * budget - unexplained, scale)
         if not self._fitting(budget):
-            for solution in self._smallest(fastest):
-                if self._try(solution).verdict.peak_bytes <= budget:
-                    break
+            self._shrink(fastest, budget)
 
-    def _try(self, solution: Solution) -> Attempt:
+    def _shrink(self, fastest: Solution, budget: int) -> None:
+        """Try the smallest plans, and last the least of those in its traced order, which may overlap less."""
+        tried = []
+        for solution in self._smallest(fastest):
+            tried.append(self._try(solution))
+            if tried[-1].verdict.peak_bytes <= budget:
+                return
+        if any(task.name == POOLING_GRADIENT for task in self.problem.tasks.order):
+            self._try(min(tried, key=lambda attempt: attempt.verdict.peak_bytes).solution, in_order=True)
+
+    def _try(self, solution: Solution, in_order: bool = False) -> Attempt:
         for attempt in self.attempts:
-            if attempt.solution.choice == solution.choice:
+            if (attempt.solution.choice, attempt.layouts.in_order) == (solution.choice, in_order):
                 return attempt
-        layouts = self.problem.layouts(solution.choice)
+        layouts = self.problem.layouts(solution.choice)._replace(in_order=in_order)
         before = f"; the last needed {size(self.attempts[-1].verdict.peak_bytes)}" if self.attempts else ""
         with self._progress.stage(
             f"compiling plan {len(self.attempts) + 1}, within {solution.gap:.1%} of best{before}"

@@ -16,7 +16,7 @@ from jaxlayout.layout.specs import spec_of
 from jaxlayout.planner.apply import convert
 from jaxlayout.planner.moves import GATHER_WEIGHT, Moves, Payload, State
 
-BYTES = Chip("one byte a second", 0, 1, 1, 1, 1e-9, "")
+BYTES = Chip("one byte a second", 0, 1, 1e30, 1, 1e-9, "")
 SHAPE = (64, 64, 1024)
 
 
