@@ -1,4 +1,4 @@
-"""What each memory setting saves and costs, from TPU compiles of one model's AdamW step."""
+"""What each memory setting saves and costs, from H100 compiles of one model's AdamW step."""
 
 import argparse
 from typing import Any
@@ -13,30 +13,32 @@ from jaxlayout.layout.memory_kinds import host_kind
 from jaxlayout.trees import device_bytes
 
 MODEL = llama_model(vocabulary=32000, width=2048, hidden=5632, layers=22, groups=4, checkpointed=False)
-TOPOLOGY, CHIPS = "v5e:2x4", 8
-ROWS, SEQUENCE = 8, 1024
+TOPOLOGY, CHIPS = "h100:8", 8
+ROWS, SEQUENCE = 8, 2048
 """One chip's share of the batch."""
 
 CHANGES: list[tuple[str, dict[str, Any]]] = [
     ("None", {"microbatches": 1, "over": None, "fsdp": False}),
     ("`microbatches=8`", {"microbatches": 8}),
     ('`over="data"`', {"over": "data"}),
+    ('`remat="2GB"`', {"remat": "2GB"}),
     ("`remat=True`", {"remat": True}),
     ("`shard_accumulators=True`", {"shard_accumulators": True}),
     ("`layered=True`", {"layered": True}),
     ('`fsdp="data"`, without `layered`', {"fsdp": True, "layered": False}),
     ("`layered=True` again", {"layered": True}),
     ('`reduce_dtype="bfloat16"`', {"reduce_dtype": "bfloat16"}),
+    ('`tile="64MB"`', {"tile": "64MB"}),
     ("`offload=True`", {"offload": True}),
 ]
 """Each row of the table keeps the settings of those above it."""
 
 
-def costs(stop_early: bool, microbatches: int, fsdp: bool, **options: Any) -> list[str]:
+def costs(microbatches: int, fsdp: bool, **options: Any) -> list[str]:
     setting = Setting("Llama 1.1B", MODEL, TOPOLOGY, (CHIPS, 1), (ROWS // microbatches, SEQUENCE), (), fsdp)
     case = case_of(setting, microbatches)
     step, chip = jaxlayout(case, **options), chips.figures_for(case.mesh.devices.flat[0], None)
-    found, peak = compile_step(step, setting, case.mesh, stop_early)
+    found, peak = compile_step(step, setting, case.mesh, stop_early=False)
     on_host = device_bytes([x for x in jax.tree.leaves(step.args) if host_kind(x.sharding)])
     memory = [f"{peak / 1e9:.2f}" + (", too much" if peak > chip.memory else ""), f"{on_host / 1e9:.2f}"]
     if found is None:
@@ -47,7 +49,6 @@ def costs(stop_early: bool, microbatches: int, fsdp: bool, **options: Any) -> li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--early", action="store_true", help="stop the compiles before code generation")
     parser.add_argument("--row", type=int, action="append", help="only this row; may be repeated")
     options = parser.parse_args()
     header("Row", "Setting added", "Peak, GB", "Host, GB", "Received, GB", "TFLOP", "Modelled, ms")
@@ -56,7 +57,7 @@ def main() -> None:
         settings |= change
         if not options.row or number in options.row:
             jax.clear_caches()
-            row(number, name, *costs(options.early, **settings))
+            row(number, name, *costs(**settings))
 
 
 if __name__ == "__main__":
