@@ -61,3 +61,15 @@ def stand_ins(module: Module) -> list[Occurrence[str]]:
         return site.instruction.find(r'kernel = "([^"]*)') if site.instruction.target == STAND_IN else None
 
     return module.runs(look, lambda _: 1)
+
+
+def expanded_ragged_dots(module: Module) -> list[Occurrence[str]]:
+    """The dense products that the compiler made of a ``ragged_dot``, in which every row meets every group's matrix."""
+
+    def look(site: Site) -> str | None:
+        instruction = site.instruction
+        is_dense = instruction.opcode == "dot" or instruction.target.startswith("__cublas")
+        is_ragged = is_dense and "ragged_dot" in instruction.find(r'op_name="([^"]*)')
+        return "ragged_dot" if is_ragged and "grouped" not in instruction.target.lower() else None
+
+    return module.runs(look, lambda _: 1)

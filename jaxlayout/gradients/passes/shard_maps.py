@@ -38,14 +38,13 @@ _READ = {*_COLLECTIVES, "pvary"}
 
 
 def dissolve_shard_maps(graph: Graph, context: Context) -> Graph:
-    """Only where that gains something: there is a batch to cut, or a sum over it to defer or to scatter."""
+    """Only where that gains something: the batch may be cut, or a sum over it deferred or scattered."""
     if not (ops := replaceable(graph, ["shard_map"])):
         return graph
     from_batch = downstream(graph, context.batch_of(graph))
     found = [_ShardMap(op, from_batch) for op in ops]
     data_axes = {axis.partition(".")[0] for dims in context.batch for axis in specs.used_axes(dims)}
-    is_cut = context.whole_batch and context.microbatches > 1
-    if not (is_cut or any(each.sums_over(data_axes) for each in found)):
+    if not (context.whole_batch or any(each.sums_over(data_axes) for each in found)):
         return graph
     nested = {inner for each in found for inner in each.ops}
     return replaced(graph, {each.op: each.run for each in found if each.op not in nested and each.is_readable()})
