@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlayout.compat import RECOMPUTATION_SCOPE, island_of
 from jaxlayout.costs.hlo import collectives, flops, timing
 from jaxlayout.costs.hlo.module import ArrayType, Module, Site
-from jaxlayout.costs.hlo.opaque import opaque, stand_ins
+from jaxlayout.costs.hlo.opaque import expanded_ragged_dots, opaque, stand_ins
 from jaxlayout.costs.hlo.sources import Sources, brief
 from jaxlayout.costs.memory import memory_use
 from jaxlayout.display.leaves import LARGE
@@ -82,6 +82,9 @@ class Program:
             ],
             "Kernels that need their GPU were compiled as stand-ins and priced as themselves, with no workspace": [
                 f"{run.found} at {self._line(run.site)}" for run in stand_ins(self.module)
+            ],
+            "XLA multiplies every row by every expert's matrix here, and that is counted; a grouped kernel would not": [
+                f"{run.found} at {self._line(run.site)}" for run in expanded_ragged_dots(self.module)
             ],
             "The arithmetic and traffic inside custom kernels, callbacks and unknown instructions are left out": [
                 f"{run.found} at {self._line(run.site)}" for run in opaque(self.module, self._calls)

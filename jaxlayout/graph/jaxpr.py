@@ -32,7 +32,8 @@ LOOP = "microbatches"
 """The name of the loop in ``nodes.py``, whose body is a ``Graph`` already."""
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_CALLS = ("jit", "closed_call", "core_call", "call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_PLAIN_CALLS = ("jit", "call", "closed_call", "core_call", "eval_jaxpr")
+_CALLS = (*_PLAIN_CALLS, "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _VARIABLE = object()
 _FRAMES = 200
 

@@ -197,6 +197,18 @@ def test_tiles_save_memory_and_add_no_collective(loss, arithmetic):
     assert tiled.bytes_received == whole.bytes_received
 
 
+def test_tiles_of_a_split_sequence_move_nothing_inside_their_loop():
+    mesh, x = mesh_of(data=1, seq=4), np.float32(np.random.default_rng(1).normal(size=(1, 512, 32)))
+    tx = jl.shard_optimizer(optax.sgd(0.1), jl.param_shardings(PARAMS, mesh, P()))
+    args = PARAMS, jax.device_put(x, NamedSharding(mesh, P("data", "seq")))
+    steps = [jl.value_and_grad(attention, tx, tile=size, batch_spec=P("data", "seq")) for size in (None, "130 kB")]
+    whole, tiled = (jax.jit(step).lower(*args).compile() for step in steps)
+    assert_close(tiled(*args), jax.jit(jax.value_and_grad(attention))(PARAMS, x), atol=1e-5)
+    whole, tiled = jl.report(whole), jl.report(tiled)
+    assert tiled.flops < 1.35 * whole.flops and tiled.peak_bytes < 0.6 * whole.peak_bytes
+    assert max(collective.count for collective in tiled.collectives) <= 2  # once for each layer
+
+
 def test_layered_holds_no_tile_for_all_microbatches():
     x, options = (
         np.zeros((16, 509, 32), "float32"),

@@ -53,3 +53,10 @@ def test_refuses_nesting_past_the_limit():
         fn = jax.jit(lambda x, inner=fn: inner(x))
     with pytest.raises(jl.LayoutError, match=f"more than {MAX_DEPTH} deep"):
         trace(fn, 1.0)
+
+
+def test_a_scan_inside_a_checkpoint_is_read_in_the_forward_pass_too():
+    """JAX puts that scan inside a call, whose primitive has another name in each version."""
+    inner = jax.checkpoint(lambda x: jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=3)[0])
+    graph, _ = trace(lambda x: jax.vjp(inner, x)[0], 1.0)
+    assert "sin" in [op.name for op, _ in walk(graph)]

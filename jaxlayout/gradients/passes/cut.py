@@ -64,7 +64,8 @@ def followed(graph: Graph, batch: Sequence[Value], pieces: Pieces) -> tuple[Inde
 
 
 def cut_into(apart: Independence, pieces: Pieces) -> Graph:
-    piecewise = Piecewise(apart, pieces, microbatches, repeats_weights=True)
+    dims = {value: place.dim for value, place in apart.places.items()}
+    piecewise = Piecewise(apart, pieces, microbatches, dims.get, repeats_weights=True)
     cut = retraced(apart.graph, lambda args: piecewise.run(apart.graph, args))
     return pruned(cut, cut.outputs, keeps_effects=True)
 

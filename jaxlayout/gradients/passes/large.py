@@ -50,7 +50,7 @@ class Sizes:
 
     def dims(self, value: Value) -> Dims:
         value = value if value in self.of_batch else self._like.get(value.shape, value)
-        own, layout = self._activations.dims(value), self._layouts.get(value)
+        own, layout = self._activations.first_dims(value), self._layouts.get(value)
         model = specs.without([axes or () for axes in layout.dims], self.data_axes) if layout else [()] * len(own)
         return tuple(a + b for a, b in zip(own, model, strict=True))
 

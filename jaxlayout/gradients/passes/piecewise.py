@@ -28,13 +28,20 @@ MakeLoop = Callable[[Graph, Inputs, Loop], Outputs]
 class Piecewise:
     """Evaluates the graph of ``apart``, with ``make_loop`` for each region.
 
+    ``split_dim`` gives the dimension of a whole value that the pieces' axes split, if there is one.
     With ``repeats_weights``, work on weights alone is done again in each trip, so that none is held cast or gathered.
     """
 
     def __init__(
-        self, apart: Independence, pieces: Pieces, make_loop: MakeLoop, repeats_weights: bool, largest: float = math.inf
+        self,
+        apart: Independence,
+        pieces: Pieces,
+        make_loop: MakeLoop,
+        split_dim: Callable[[Value], int | None],
+        repeats_weights: bool,
+        largest: float = math.inf,
     ) -> None:
-        self.apart, self.pieces, self._make_loop = apart, pieces, make_loop
+        self.apart, self.pieces, self._make_loop, self._split_dim = apart, pieces, make_loop, split_dim
         self._repeats_weights, self._largest = repeats_weights, largest
 
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
@@ -103,10 +110,10 @@ class Piecewise:
                     continue
                 if isinstance(want, Place):
                     taken[value, want] = values[value]
-                elif (place := self.apart.places.get(value)) and self.pieces.devices > 1:
+                elif self.pieces.devices > 1 and (dim := self._split_dim(value)) is not None:
                     with op.context():
                         x = explicit.without_type(values[value])
-                        gathered[value] = specs.constrain_open(x, [*[None] * place.dim, ()], self.pieces.mesh)
+                        gathered[value] = specs.constrain_open(x, [*[None] * dim, ()], self.pieces.mesh)
         return taken, gathered
 
     def _together(self, each: Any, form: Form) -> Any:

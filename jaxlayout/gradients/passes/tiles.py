@@ -13,6 +13,7 @@ Attention's cotangent comes only after the later layers. ``remat_large.py`` has 
 forward and backward passes are two groups, and the second makes the scores again.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -90,7 +91,8 @@ class _Tiler:
                     self.tilings[ops[0]] = tiling
                     taken.update(ops)
         for op in graph.ops:
-            for body in op.bodies if op not in taken and op.name != "shard_map" else ():
+            is_entered = (op.can_rebuild or op.is_custom) and op.name != "shard_map"
+            for body in op.bodies if is_entered and op not in taken else ():
                 self._plan(body)
 
     def _best(self, span: Graph, members: list[Op], cheap: list[Op]) -> _Tiling | None:
@@ -136,12 +138,16 @@ class _Tiler:
             pieces.count * sum(self.sizes.nbytes(value) for value in results if apart.form(value) == SUM),
         )
 
+    def _split_dim(self, pieces: Pieces, value: Value) -> int | None:
+        return next((d for d, axes in enumerate(self.sizes.dims(value)) if not set(axes).isdisjoint(pieces.axes)), None)
+
     def run(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         values, done = Values(zip(graph.inputs, args, strict=True)), set[Op]()
         for op in graph.ops:
             if op in self.tilings:
                 apart, pieces, largest = self.tilings[op]
-                piecewise, span = Piecewise(apart, pieces, _scan, repeats_weights=False, largest=largest), apart.graph
+                span, split_dim = apart.graph, functools.partial(self._split_dim, pieces)
+                piecewise = Piecewise(apart, pieces, _scan, split_dim, repeats_weights=False, largest=largest)
                 values.write(span.outputs, piecewise.run(span, values.read(span.inputs)))
                 done.update(span.ops)
             elif op not in done and all(value.is_constant or value in values for value in op.inputs):

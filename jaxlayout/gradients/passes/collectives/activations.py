@@ -71,6 +71,11 @@ class Activations:
         once = {axis for axis in self.axes if sum(axis in axes for axes in tags) == 1}
         return tuple(self._ordered(axes & once) for axes in tags)
 
+    def first_dims(self, value: Value) -> Dims:
+        """The same, with such an axis on the first of its dimensions."""
+        tags = self._tags.get(value, (NONE,) * len(value.shape))
+        return tuple(self._ordered(axes.difference(*tags[:d])) for d, axes in enumerate(tags))
+
     def factors(self, op: Op) -> dict[int, Axes]:
         """The data axes that the op's operands bring to each factor of its rule, where they divide it."""
         found = rule(op)

@@ -53,6 +53,7 @@ class Deferral:
             inputs, links = loop_of(op).inputs(op.bodies[0].inputs), loop_of(op).outputs(op.exits)
             complete += [*inputs.sliced, *inputs.state, *(link.source for link in links.stacked + links.state)]
             exits.update(links.summed)  # what is needed after a loop is reduced after it, once
+        exits.update(link for op, _ in walk(graph) if op.name == "scan" for link in op.exits[: len(op.carries)])
         if is_early and exits:
             feeds_batch = upstream(graph, self.split)
             exits = {link for link in exits if link.target in feeds_batch}
