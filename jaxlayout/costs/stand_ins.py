@@ -77,7 +77,8 @@ def _stand_in(op: Op, shapes: Sequence[tuple[int, ...]], devices: int, *operands
     name = op.params["declaration"].name if op.name == KERNEL else "cuDNN attention" if op.name in _CUDNN else "Pallas"
     results = [jax.ShapeDtypeStruct(shape, value.dtype) for shape, value in zip(shapes, op.outputs, strict=True)]
     call = jax.ffi.ffi_call(STAND_IN, results)
-    return call(*(x for x in operands if x.size), flops=np.int64(flops(op) / devices), kernel=name)
+    count = flops(op) / devices if rule(op).known else 0  # which the report lists as left out
+    return call(*(x for x in operands if x.size), flops=np.int64(count), kernel=name)
 
 
 def _partitioned(op: Op) -> Callable[..., Sequence[Any]]:

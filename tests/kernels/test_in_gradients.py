@@ -10,6 +10,7 @@ import pytest
 from helpers import assert_close, gradient_traffic, mesh_of
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -157,3 +158,34 @@ def test_a_kernel_is_split_over_the_model_axis_as_its_operands_are(case):
 @pytest.mark.parametrize("case", ["device statistics", "ring"])
 def test_a_shard_map_whose_rows_or_devices_meet_is_exact(case):
     compiled(case, microbatches=4, whole_batch=True)
+
+
+@pytest.mark.slow
+def test_jaxs_own_triton_attention_is_cut_unedited():
+    attention = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention")  # newer versions of JAX have none
+    mesh, x = mesh_of(data=2), RNG.normal(size=(4, 32, 16)).astype("float32")
+    w, layout = 0.3 * RNG.normal(size=(16, 2, 16)).astype("float32"), NamedSharding(mesh, P())
+
+    def loss(w, x, fn=functools.partial(attention.mha, segment_ids=None, causal=True, interpret=True)):  # noqa: B008
+        q = jnp.einsum("btd,dnh->btnh", x, w)
+        return jnp.sin(fn(q, q, q)).mean()
+
+    fn = jl.value_and_grad(loss, jl.shard_optimizer(optax.sgd(1.0), layout), microbatches=2, whole_batch=True)
+    plain = functools.partial(loss, fn=functools.partial(attention.mha_reference, segment_ids=None, causal=True))
+    assert_close(jax.jit(fn)(w, x), jax.jit(jax.value_and_grad(plain))(w, x), atol=1e-4)
+    assert {op.inputs[0].shape[0] for op, _ in walk(trace(fn, w, x)[0]) if op.name == "pallas_call"} == {1}
+
+
+def test_splash_attention_is_cut_by_tracing_alone():
+    mesh, mask = mesh_of(data=2), splash.MultiHeadMask([splash.CausalMask((256, 256))] * 2)
+    attention = jax.vmap(splash.make_splash_mha_single_device(mask))
+
+    def loss(w, x):
+        return attention(x @ w, x, x).astype("float32").mean()
+
+    tx = jl.shard_optimizer(optax.sgd(1.0), NamedSharding(mesh, P()))
+    w, x = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(128, 128), (12, 2, 256, 128)])
+    graph, _ = trace(jl.value_and_grad(loss, tx, microbatches=2, whole_batch=True), w, x)
+    kernels = [(op, around) for op, around in walk(graph) if op.name == "pallas_call"]
+    assert {op.outputs[-1].shape[0] for op, _ in kernels} == {3}
+    assert all([outer.name for outer in around] == ["scan", "shard_map"] for _, around in kernels)

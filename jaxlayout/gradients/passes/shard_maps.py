@@ -86,7 +86,9 @@ class _ShardMap:
         uses += [[axis for axis in axes if axis in _named_axes(op)] for op in self.ops if op.name in _COLLECTIVES]
         groups: list[Axes] = []
         for before, axis in zip([None, *axes], axes, strict=False):
-            if groups and all((before, axis) in itertools.pairwise(use) for use in uses if {before, axis} & {*use}):
+            if groups and all(
+                (before, axis) in set(itertools.pairwise(use)) for use in uses if {before, axis} & {*use}
+            ):
                 groups[-1] += (axis,)
             else:
                 groups.append((axis,))
