@@ -1,7 +1,7 @@
-"""An estimate of what each device holds at each moment, as tables over the candidates.
+"""What each device holds at each moment, as tables over the candidates.
 
-The compiler fuses light tasks, so the values inside a node usually never exist; they keep their own operands alive
-instead. The estimate need only rank plans: the search scales it to what the compiler reports.
+The estimator says which values are stored. This adds what depends on the layouts: a device's share of each, and the
+copies that conversions make. The search scales the result to what the compiler reports.
 """
 
 import itertools
@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxlayout.costs.estimator.compilers import compiler_of
+from jaxlayout.costs.estimator.fusion import Fusion
 from jaxlayout.graph.jaxpr import Graph, Op, Value
 from jaxlayout.graph.rules import DENSE_PRODUCTS
 from jaxlayout.planner.candidates import Candidates, End, Flow
@@ -44,6 +46,7 @@ class MemoryEstimate:
             if task.op and task.op.name in LOOPS:
                 self._spans[task.op] = self._spans.get(task.op, (t,))[0], t
         self._products = list(itertools.accumulate(task.name in DENSE_PRODUCTS for task in order))
+        self._fusion = Fusion(candidates.tasks.graph, compiler_of("gpu"))  # the one that keeps the program's order
         self._horizon: dict[Task, int] = {}
         self._stored: set[Value] = set()
         for task in reversed(order):
@@ -78,17 +81,15 @@ class MemoryEstimate:
         return self._products[self._time[last]] - self._products[self._time[first]]
 
     def _place(self, task: Task) -> None:
-        """Decide which of a task's results exist in memory, and so until when it needs its operands."""
+        """A fused task needs its operands for as long as its readers do. A value that changes its layout is stored."""
         horizon = self._time[task]
         for value, _ in task.writes:
             if (flow := self._flows.get(value)) is None or task.name == "argument":
                 continue
             reads = self._temporary([*flow.local, *itertools.chain(*flow.targets.values())])
-            # Recomputing a value later from two others would hold more than the value itself.
-            merges = sum(read.value.nbytes >= value.nbytes and read.value in self._flows for read in task.reads) > 1
-            lasts = merges and any(self.products_between(task, reader) > 0 for reader, _ in reads)
+            is_fused = task.op is not None and not task.op.bodies and self._fusion.is_fused(task.op, value)
             ends = any(reader.name in ("in", "carry", "out") and reader.op in self._spans for reader, _ in reads)
-            if task.view or (task.light and task.name not in ("carry", "out") and not (flow.targets or lasts or ends)):
+            if task.view or (is_fused and task.light and not (flow.targets or ends)):
                 horizon = max([horizon, *(self._until(*read) for read in reads)])
             elif len(reads) == len(flow.local) + sum(map(len, flow.targets.values())):
                 self._stored.add(value)

@@ -93,7 +93,7 @@ class Tasks:
 
         ``explicit`` says that the graph was traced on Explicit axes.
         """
-        self.moves, self._explicit = moves, explicit
+        self.graph, self.moves, self._explicit = graph, moves, explicit
         self.order: list[Task] = []
         self.free: set[Value] = set()
         """Values made from constants and scalars. Each reader makes the piece that it needs, so they have no layout."""

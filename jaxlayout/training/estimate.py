@@ -139,7 +139,7 @@ class Estimator:
         spent, flops = self._kernels(work, tuple(shares), setting.microbatches)
         for cause, seconds in spent.items():
             bill.spend(cause, seconds)
-        _weight_collectives(bill, step, work, self._reduce_dtype)
+        _weight_collectives(bill, step, work, self._compiler.overlap, self._reduce_dtype)
         for kind, axes, scales, count, nbytes in work.transfers:
             times = 1 if scales is Kind.ROWS else setting.microbatches
             bill.collectives(kind, axes, times * count, times * nbytes * shares[scales])
@@ -180,7 +180,7 @@ class Estimator:
 
     def _new_kernels(self, work: Workload, shares: tuple[float, ...], count: int) -> tuple[dict[str, float], float]:
         factors, trips = np.array(shares), work.program.trips * np.where(work.program.repeats, count, 1)
-        return work.time.spent(self._chip, factors, trips), work.time.flops(factors, trips)
+        return work.time.spent(self._chip, self._compiler, factors, trips), work.time.flops(factors, trips)
 
     def _in_passes(self, step: _Step, work: Workload, tile: int | None) -> dict[str, float]:
         """What is held at the fullest moment of the forward and backward passes."""
@@ -194,11 +194,11 @@ class Estimator:
         return {name: float(held[list(kinds)].sum()) for name, kinds in _PARTS.items()}
 
 
-def _weight_collectives(bill: _Bill, step: _Step, work: Workload, dtype: Any) -> None:
+def _weight_collectives(bill: _Bill, step: _Step, work: Workload, overlap: float, dtype: Any) -> None:
     placed, rounds, data_axes = step.placed, step.rounds, step.setting.mesh.batch_axes
     sent = step.whole.own if dtype is None else step.whole.elements * dtype.itemsize
     # A layered stage waits for its weights, so only the usual order hides their collectives.
-    cover = work.program.schedule.fusion.compiler.overlap * sum(bill.spent.values()) * (step.setting.layered == 1)
+    cover = overlap * sum(bill.spent.values()) * (step.setting.layered == 1)
     gathered = rounds * placed.gathered_share * work.gathered_bytes
     bill.collectives(
         "all-gather", placed.gathered_axes, rounds * _combined(work.gathers, gathered / rounds), gathered, cover

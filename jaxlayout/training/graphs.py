@@ -11,20 +11,22 @@ from jax.sharding import AxisType
 from jaxlayout.gradients.context import Context, Target
 from jaxlayout.gradients.differentiation import differentiate
 from jaxlayout.gradients.passes.collectives.rewrite import insert_collectives
+from jaxlayout.gradients.passes.cut import followed
+from jaxlayout.gradients.passes.pieces import Pieces
 from jaxlayout.gradients.passes.remat import Remat
 from jaxlayout.gradients.passes.remat_budget import Step, steps
 from jaxlayout.gradients.pipeline import PASSES, run_passes
 from jaxlayout.graph.analysis.arithmetic import flops, is_heavy
 from jaxlayout.graph.analysis.changes import handed_through
 from jaxlayout.graph.analysis.independence import Independence, Meeting
-from jaxlayout.graph.analysis.rows import described, follow_rows, within_microbatch
+from jaxlayout.graph.analysis.rows import described, within_microbatch
 from jaxlayout.graph.analysis.splits import Place
 from jaxlayout.graph.jaxpr import LOOP, Graph, Value, trace
 from jaxlayout.graph.refs import require_none_closed_over
 from jaxlayout.graph.walk import walk
 from jaxlayout.hardware.tracing import traced_for
 from jaxlayout.layout.constraints import Constraint
-from jaxlayout.layout.specs import AnyMesh, Dims
+from jaxlayout.layout.specs import AnyMesh, Axes, Dims
 from jaxlayout.source import is_library
 from jaxlayout.training.job import INSTEAD_OF_REFS, Job
 from jaxlayout.training.settings import MeshShape, is_size
@@ -63,8 +65,10 @@ class Gradient(NamedTuple):
 class Graphs:
     """``types`` is as for ``Job.inputs``."""
 
-    def __init__(self, job: Job, devices: Sequence[Any], mesh: AnyMesh, types: Sequence[Any] | None = None) -> None:
-        self._job, self._devices, self._mesh, self._types = job, devices, mesh, types
+    def __init__(
+        self, job: Job, devices: Sequence[Any], mesh: AnyMesh, row_axes: Axes, types: Sequence[Any] | None = None
+    ) -> None:
+        self._job, self._devices, self._mesh, self._row_axes, self._types = job, devices, mesh, row_axes, types
         self.plain, self.apart = self._traced(Recipe(), mesh, None, ())
         """The gradient with no checkpoint or loop of the plan's, and where its rows meet."""
 
@@ -161,7 +165,8 @@ class Graphs:
         found = Gradient(graph, own, batch, graph.outputs[terms : len(context.targets)], job.rows, {})
         if shape and any(op.name == LOOP for op, _ in walk(graph)):
             return found._replace(rows=shape.data * each, places=within_microbatch(graph)), None
-        apart = follow_rows(graph, batch) if job.rows > 1 else None
+        rows = Pieces(job.rows, 1, shape.data_axes if shape else self._row_axes, mesh)
+        apart = followed(graph, batch, rows)[0] if job.rows > 1 else None
         return found._replace(places=apart.places if apart else {}), apart
 
     @contextlib.contextmanager

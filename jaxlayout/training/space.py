@@ -79,14 +79,14 @@ class Space:
         shape = self.meshes.shapes(len(self.meshes.devices), every_axis=True)[0]
         mesh = self._mesh(shape)
         try:
-            return Graphs(self.job, self.meshes.devices, mesh)
+            return Graphs(self.job, self.meshes.devices, mesh, shape.data_axes)
         except ValueError:  # a refusal of ours is raised again by the second try
             if not specs.explicit_axes(mesh):
                 raise
         self._is_typed = True
         typed = *pinned_specs(self.job, self.pins, mesh), specs.spec_of([shape.data_axes])
         types = [NamedSharding(mesh.abstract_mesh, spec or PartitionSpec()) for spec in typed]
-        return Graphs(self.job, self.meshes.devices, mesh, types)
+        return Graphs(self.job, self.meshes.devices, mesh, shape.data_axes, types)
 
     def _read_the_loss(self) -> None:
         graph = self.graphs.plain.graph
@@ -162,15 +162,16 @@ class Space:
             self._estimated(x.setting) if (x.setting.mesh, self._recipe(x.setting)) == key else x for x in candidates
         ]
 
+    def workload(self, setting: Setting) -> Workload:
+        """Of a setting that is no sketch."""
+        return self._workloads[setting.mesh, self._recipe(setting)]
+
     def largest_values(self, candidate: Candidate) -> list[LiveValue]:
-        """At the peak of a candidate that is no sketch."""
-        setting, placed, _ = candidate
-        return self._estimator.largest_values(setting, self._workloads[setting.mesh, self._recipe(setting)], placed)
+        return self._estimator.largest_values(candidate.setting, self.workload(candidate.setting), candidate.placement)
 
     def repeated_share(self, setting: Setting) -> float:
         """By how much the arithmetic grows beyond that of plain JAX, through all that is worked out twice."""
-        own, plain = (self._workloads[setting.mesh, recipe] for recipe in (self._recipe(setting), Recipe()))
-        return own.program.flops / max(plain.program.flops, 1) - 1
+        return self.workload(setting).program.flops / max(self._workload(setting.mesh, Recipe()).program.flops, 1) - 1
 
     def why_none(self) -> LayoutError:
         if self._refusals:
@@ -279,7 +280,7 @@ class Space:
         )
 
     def _estimated(self, setting: Setting) -> Candidate:
-        work, placed = self._workloads[setting.mesh, self._recipe(setting)], self._placement(*setting[:3])
+        work, placed = self.workload(setting), self._placement(setting.mesh, setting.fsdp, setting.over)
         return Candidate(setting, placed, self._estimator.estimate(setting, work, placed))
 
     def _workload(self, shape: MeshShape, recipe: Recipe) -> Workload:

@@ -28,7 +28,7 @@ class Update:
     """
 
     def __init__(self, graph: Graph, compiler: Compiler) -> None:
-        self._whole = len(graph.inputs)
+        self._whole, self._compiler = len(graph.inputs), compiler
         self._kinds = {value: i for i, value in enumerate(graph.inputs)}
         propagate(graph, self._follow, self._follow_link)
         schedule = Schedule(graph, compiler)
@@ -40,7 +40,7 @@ class Update:
     def costs(self, shares: Sequence[float], chip: Chip) -> UpdateCosts:
         """``shares`` says what a device has of each input."""
         factors = np.array([*shares, *[1.0] * (self._whole + 1 - len(shares))])
-        spent = self._time.spent(chip, factors, self._trips)
+        spent = self._time.spent(chip, self._compiler, factors, self._trips)
         held = self._memory.at_peak(self._memory.sizes(factors))
         return UpdateCosts(spent, self._time.flops(factors, self._trips), float(held.sum()))
 

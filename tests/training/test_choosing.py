@@ -132,3 +132,50 @@ def test_fewer_devices_are_offered_where_they_split_more():
 def test_true_stands_for_the_data_axes_whatever_their_names():
     p = estimated(mean_error, SGD, PARAMS, X, mesh={"replica": 2, "fsdp": 4}, fsdp=True, over=True)
     assert "fsdp" in p.settings["fsdp"] and p.settings["over"] == ("replica", "fsdp")
+
+
+def attention(params, x):
+    hidden = jnp.tanh(x @ params["up"])[..., :8]
+    return jnp.square(jax.nn.softmax(hidden @ hidden.mT) @ x).mean()
+
+
+def test_a_value_that_one_row_makes_too_large_is_tiled_and_named():
+    x, options = X.reshape(1, 1024, 32), {"devices": jax.devices()[:1], "memory": "9 MB"}
+    with pytest.raises(jl.LayoutError, match=r"float32\[1, 1024, 1024\], made at test_choosing\.py:\d+"):
+        estimated(attention, SGD, PARAMS, x, tile=False, **options)
+    p = plan(attention, SGD, PARAMS, x, **options)
+    assert p.peak_bytes <= 9e6 and f"tile={p.settings['tile']}" in p.code and "largest activations" in said(p)
+    assert_plain_step(p, attention, x)
+
+
+def test_one_long_row_is_split_along_its_sequence():
+    x = X.reshape(1, 1024, 32)
+    p = estimated(attention, SGD, PARAMS, x)
+    assert p.settings["batch_spec"] == jax.P("data", "seq") and 'batch_spec=P("data", "seq")' in p.code
+    assert estimated(attention, SGD, PARAMS, x, **p.settings).code == p.code
+    assert_plain_step(p, attention, x)
+
+
+def test_spare_memory_is_spent_on_recomputing_less():
+    def layer(x, w):
+        return x + jax.nn.gelu(jax.nn.gelu(x @ w[0]) @ w[1]), None
+
+    def loss(params, x):
+        return jax.lax.scan(layer, x, params)[0].mean()
+
+    arguments = loss, SGD, [shaped(8, 32, 512), shaped(8, 512, 32)], shaped(2048, 32)
+    options = {"devices": jax.devices()[:1], "microbatches": 1, "tile": False}
+    full, none = (estimated(*arguments, remat=remat, **options) for remat in (True, False))
+    p = estimated(*arguments, memory=(full.peak_bytes + none.peak_bytes) // 2, **options)
+    assert not isinstance(p.settings["remat"], bool) and p.report.flops < 0.85 * full.report.flops
+    policy = jax.checkpoint_policies.dots_saveable
+    assert "remat=remat" in estimated(*arguments, remat=policy, **options).code
+
+
+def test_rows_that_meet_and_do_not_divide_are_cut_without_a_change():
+    def loss(params, x):
+        return jnp.abs(errors(params, x) - errors(params, x).mean()).sum() / 100
+
+    p = estimated(loss, SGD, PARAMS, X[:1021], mesh={"data": 8}, memory="700 kB", tile=False)
+    assert p.settings["microbatches"] > 1 and "Rows meet" in said(p)
+    assert_plain_step(p, loss, X[:1021])

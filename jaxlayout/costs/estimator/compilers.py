@@ -12,11 +12,11 @@ class Compiler(NamedTuple):
     Otherwise it fuses where that saves memory traffic, and keeps about the program's order.
     """
     slack: float
-    """The compiled temporaries, as a multiple of the estimate's. This and the rest are fitted."""
+    """The compiled temporaries, as a multiple of the estimate's. ``benchmarks/estimates.py`` fits this and the rest."""
     traffic: float
-    """The compiled kernels' memory traffic, as a multiple of the estimate's. ``benchmarks/estimates.py`` fits it."""
+    """The compiled kernels' memory traffic, as a multiple of the estimate's."""
     overlap: float
-    """The share of the kernels' time that can hide a weight's gather or a gradient's reduction. Fitted likewise."""
+    """The share of the kernels' time that can hide a weight's gather or a gradient's reduction."""
 
 
 _COMPILERS = {

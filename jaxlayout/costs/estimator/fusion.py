@@ -60,6 +60,10 @@ class Fusion:
         """The value whose memory this one shares."""
         return self._origins.get(value, value)
 
+    def is_fused(self, op: Op, value: Value) -> bool:
+        """Whether a result of an op with no bodies takes no memory of its own."""
+        return self.roles.get(op, Role.LIGHT) in (Role.LIGHT, Role.BARRIER) and value not in self.stored
+
     def operands(self, op: Op) -> list[Value]:
         """Those that the op needs, which for a loop or a barrier are the ones that something inside reads."""
         if op.entries and not is_heavy(op):

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlayout.costs.estimator.compilers import Compiler
 from jaxlayout.costs.estimator.schedule import Buffer, Kernel, Schedule
 from jaxlayout.costs.hlo.timing import ARITHMETIC, LAUNCHES, MEMORY
 from jaxlayout.graph.analysis import arithmetic
@@ -52,7 +53,7 @@ class Time:
     """Each kernel takes its launch, and the longer of its arithmetic and its memory traffic."""
 
     def __init__(self, schedule: Schedule, shares: Shares) -> None:
-        kernels, self._traffic = list(enumerate(schedule.kernels)), schedule.fusion.compiler.traffic
+        kernels = list(enumerate(schedule.kernels))
         self._count = len(kernels)
         running = [(i, kernel) for i, kernel in kernels if kernel.body is None]
         self._moved = Scaled((i, x.nbytes, shares.of_value(x)) for i, kernel in running for x in _touched(kernel))
@@ -68,11 +69,11 @@ class Time:
         sides = [_sides(op, shares) for _, op in heavy]
         self._sides, self._units = np.array(sides, float).reshape(-1, 3).T, np.array([_unit(op) for _, op in heavy])
 
-    def spent(self, chip: Chip, factors: np.ndarray, trips: np.ndarray) -> dict[str, float]:
+    def spent(self, chip: Chip, compiler: Compiler, factors: np.ndarray, trips: np.ndarray) -> dict[str, float]:
         """Seconds by cause, when each kernel runs as often as ``trips`` says."""
         matrix = np.bincount(self._heavy.places, self._heavy_seconds(chip, factors), self._count)
         computing = np.maximum(matrix, prices.vector_seconds(chip, self._vector.by_place(factors, self._count)))
-        moving = prices.memory_seconds(chip, self._traffic * self._moved.by_place(factors, self._count))
+        moving = prices.memory_seconds(chip, compiler.traffic * self._moved.by_place(factors, self._count))
         return {
             ARITHMETIC: float(trips @ np.where(computing >= moving, computing, 0)),
             MEMORY: float(trips @ np.where(computing < moving, moving, 0)),
