@@ -187,7 +187,8 @@ class Estimator:
         sizes, kinds = work.memory.sizes(step.shares(held=True)), work.memory.kinds
         if tile is not None:  # a large value is one tile at a time, and only a checkpoint keeps it for later
             kept = sizes * work.program.has_checkpoint
-            sizes = np.where(work.row_bytes * step.rows > tile, np.where(kinds == Kind.SAVED, kept, tile), sizes)
+            is_large = work.row_bytes * step.rows + work.mask_bytes > tile
+            sizes = np.where(is_large, np.where(kinds == Kind.SAVED, kept, tile), sizes)
         held = np.bincount(kinds, work.memory.at_peak(sizes), len(Kind))
         held *= np.where(np.arange(len(Kind)) == Kind.SUM, 1, self._compiler.slack)
         held[Kind.SUM] += step.sums.wide if step.rounds > 1 else 0

@@ -27,8 +27,8 @@ DOUBT = 0.1
 """The usual error of an estimate: of the temporaries, and of the time spent waiting for collectives."""
 _WORST, _PRICE_OF_ROOM = 1.25, 0.02
 """A plan that is not compiled gives up this share of its time to fit even if its peak is that much larger."""
-_USUAL_TRACES = 8
-"""How many sketches are refined before the search makes do with a setting that fits."""
+_USUAL_TRACES, _USUAL_OPS = 8, 20_000
+"""How many sketches are refined, and how many ops traced for them, before the search makes do with what fits."""
 
 Verifier = Callable[[Mesh, jax.stages.Lowered, Chip], Verdict]
 
@@ -187,16 +187,22 @@ class Search:
 
     def _might_help(self, shape: MeshShape, remat: bool, best: Forecast | None) -> bool:
         """Another mesh can save waiting and padding. Remat can only make room for a faster setting."""
+        if remat and (shape, False) in self._waiting:
+            return False
+        if shape.data >= 2 * self.space.job.rows and not remat and self.candidates:
+            return False
         if best is None:
             return True
         setting, rows = best.candidate.setting, self.space.job.rows
         plain = [x.estimate.seconds for x in self.candidates if x.setting.mesh == shape and not x.setting.remat]
         if remat and plain:
             return min(plain) < 0.98 * best.candidate.estimate.seconds
-        if remat and (shape, False) in self._waiting:
-            return False
         is_padded = setting.rows_each(rows) * setting.microbatches * setting.mesh.data > 1.02 * rows
-        return is_padded or (_waiting_share(best) > 0.02 and 4 * shape.data >= setting.mesh.data)
+        return (
+            is_padded
+            or shape.data == setting.mesh.data
+            or (_waiting_share(best) > 0.02 and 4 * shape.data >= setting.mesh.data)
+        )
 
     def _add(self, shape: MeshShape, remat: bool) -> None:
         try:
@@ -216,7 +222,9 @@ class Search:
             ranked = [(rank, x) for x in self.forecasts() if (rank := ranking(x)) < math.inf]
             known = [pair for pair in ranked if not self.space.is_sketch(pair[1].candidate.setting)]
             _, best = min(
-                known if known and self._traces >= _USUAL_TRACES else ranked, key=lambda x: x[0], default=(0, None)
+                known if known and self._traces >= min(_USUAL_TRACES, _USUAL_OPS // self.space.size) else ranked,
+                key=lambda x: x[0],
+                default=(0, None),
             )
             if best is None or not self.space.is_sketch(best.candidate.setting):
                 return best

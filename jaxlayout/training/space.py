@@ -97,6 +97,8 @@ class Space:
             self.meshes.adopt(own)
             self._mesh.cache_clear()
         self._has_checkpoint, ops = has_checkpoint(graph), [op for op, _ in walk(graph)]
+        self.size = len(ops)
+        """Of the gradient's graph, in ops."""
         large = (op for op in ops if not op.bodies and any(x.nbytes >= specs.MIN_BYTES for x in op.outputs))
         self.unpriced = list(dict.fromkeys(f"{op.name} at {op.source}" for op in large if not rule(op).known))
         """The ops whose arithmetic the estimate cannot know."""
@@ -118,17 +120,19 @@ class Space:
         self.dropped[keywords] = textwrap.shorten(f"{type(error).__name__}: {first_line}", 240)
 
     def shapes(self, devices: int) -> list[MeshShape]:
-        """The meshes of that many devices, by how many of them work on each row together."""
+        """The meshes of that many devices, the longest data axis first. Those that are mostly padding come last."""
         every = self.meshes.shapes(devices, self.names_axes)
         if not self.names_axes and self.pins.batch_spec is None:
-            every = sorted(every + self.meshes.with_sequence(devices), key=lambda shape: -shape.data)
+            every += self.meshes.with_sequence(devices)
+        every.sort(key=lambda shape: (shape.data >= 2 * self.job.rows, -shape.data))
         unit = self.pins.microbatches or 1
         found = [shape for shape in every if self.whole_batch or self.job.rows % (shape.data * unit) == 0]
         if not found and devices == len(self.meshes.devices):
+            least = min(every, key=lambda shape: shape.data)
             raise LayoutError(
                 f"The batch has {self.job.rows} rows, which do not divide into {unit} on each of "
-                f"{counted(every[-1].data, 'replica')} ({every[-1]}). "
-                f"Use a multiple of {every[-1].data * unit} rows, or pass whole_batch=True."
+                f"{counted(least.data, 'replica')} ({least}). "
+                f"Use a multiple of {least.data * unit} rows, or pass whole_batch=True."
             )
         return found
 
@@ -155,12 +159,25 @@ class Space:
         return (setting.mesh, self._recipe(setting)) not in self._workloads
 
     def refine(self, setting: Setting, candidates: list[Candidate]) -> list[Candidate]:
-        """Trace the setting's own graph, and estimate again all the candidates that have it."""
-        key = setting.mesh, self._recipe(setting)
-        self._workload(*key)
-        return [
-            self._estimated(x.setting) if (x.setting.mesh, self._recipe(x.setting)) == key else x for x in candidates
-        ]
+        """Trace the setting's own graph, and estimate again all the candidates that have it.
+
+        What its sketch missed is added to those that differ from it only in the size for ``remat``.
+        """
+
+        def family(each: Setting) -> object:
+            return each.mesh, self._recipe(each)._replace(remat=is_size(each.remat))
+
+        self._workload(setting.mesh, self._recipe(setting))
+        sketch = next(x.estimate for x in candidates if x.setting == setting)
+        missed, found = max(self._estimated(setting).estimate.peak_bytes - sketch.peak_bytes, 0), []
+        for each in candidates:
+            if family(each.setting) != family(setting):
+                found.append(each)
+            elif not self.is_sketch(each.setting):
+                found.append(self._estimated(each.setting))
+            else:
+                found.append(each._replace(estimate=each.estimate.keeping(missed * is_size(setting.remat), 0)))
+        return found
 
     def workload(self, setting: Setting) -> Workload:
         """Of a setting that is no sketch."""

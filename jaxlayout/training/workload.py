@@ -196,6 +196,8 @@ class Workload:
         pieces = np.array([kind in (Kind.PIECE, Kind.SAVED) for kind in Kind]) / gradient.rows
         self.row_bytes = self.memory.sizes(pieces) / [program.entries.get(x, 1) for x in self.memory.buffers]
         """For each buffer that holds rows, the bytes of one row in one layer."""
+        self.mask_bytes = self.memory.sizes(np.array([kind is Kind.FIXED for kind in Kind]))
+        """The bytes of each buffer that is made of neither rows nor weights, as an attention mask is."""
         self.gathers = sum(trips for _, trips in program.gathers)
         self.gathered_bytes = sum(trips * x.value.nbytes * self._fraction(x.value) for x, trips in program.gathers)
         totals: dict[tuple[str, Axes, Kind], np.ndarray] = {}
