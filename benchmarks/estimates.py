@@ -6,6 +6,7 @@ kept in the file that ``--cache`` names, so that a change to the estimator needs
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +87,7 @@ class Measured:
 
 def fitted(cases: list[Measured], compiler: Compiler) -> Compiler:
     """Each constant in turn, for the least mean error."""
-    for name, grid in GRIDS.items():
+    for name, grid in list(GRIDS.items())[: 1 if compiler.is_eager else None]:  # a CPU's traffic is not priced
         options = [compiler._replace(**{name: round(float(value), 3)}) for value in grid]
         compiler = min(options, key=lambda x, n=name: np.mean([abs(case.errors(x)[n != "slack"]) for case in cases]))
     return compiler
@@ -96,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--topology", help='of eight devices, such as "h100:8" (default: CPU devices)')
     parser.add_argument("--large", action="store_true", help="the training benchmark's cases for that kind of chip")
-    parser.add_argument("--case", default="", help="only cases whose name contains this")
+    parser.add_argument("--case", default="", help="only cases whose name matches this regular expression")
     parser.add_argument("--cache", type=Path)
     parser.add_argument("--fit", action="store_true")
     options = parser.parse_args()
@@ -105,7 +106,7 @@ def main() -> None:
     every = large_cases((options.topology or "").startswith("v")) if options.large else small_cases(options.topology)
     header("Case", "Compiled, MB", "Memory error", "Time error")
     found = []
-    for case in (case for case in every if options.case in case.name):
+    for case in (case for case in every if re.search(options.case, case.name)):
         found.append(each := Measured(case, cache))
         row(case.name, f"{each.peak_bytes / 1e6:,.1f}", *(f"{error:+.0%}" for error in each.errors(each.compiler)))
         if options.cache:

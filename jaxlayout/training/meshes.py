@@ -25,7 +25,8 @@ class Meshes:
     """``given`` is a mesh that the user made, named or placed arrays on. Without one, shapes are chosen."""
 
     def __init__(self, job: Job, pins: Pins, devices: Any, topology: str | None, slices: int) -> None:
-        self.topology, self.slices, self._batch_axes, self._sequence_axes = topology, slices, pins.batch_axes, ()
+        self.topology, self.slices, self._batch_axes = topology, slices, pins.batch_axes
+        self._sequence_axes: specs.Axes = ()
         if pins.batch_spec is not None:
             self._batch_axes, self._sequence_axes = specs.dims_of(pins.batch_spec, 2)
         self._named = _named_axes(job, pins)

@@ -52,7 +52,7 @@ class Forecast(NamedTuple):
     def score(self) -> float:
         """The time, with a little added for each feature and more micro-batches. A tile counts at least twice."""
         setting = self.candidate.setting
-        features = len(setting.features) + (setting.mesh.data < setting.mesh.devices)
+        features: float = len(setting.features) + (setting.mesh.data < setting.mesh.devices)
         features += math.log2(setting.microbatches) / 8 + (1 + 1 / math.log2(setting.tile + 1) if setting.tile else 0)
         return self.seconds * (1 + FEATURE_PRICE * features)
 
@@ -130,11 +130,7 @@ class Search:
     def _unverified(self) -> Forecast | None:
         """The best estimate, with as much room to spare as is cheap. Rarer settings get a trial trace."""
         while best := self._fastest(DOUBT) or self._fastest(0):
-            most = (1 + _PRICE_OF_ROOM) * best.score
-            roomy = self._best(
-                lambda x, most=most: x.score if x.score <= most and x.fits(self.budget / _WORST) else math.inf
-            )
-            best = roomy or best
+            best = self._with_room(best)
             if best.candidate.setting.unpinned(self.space.pins).isdisjoint(("layered", "offload")):
                 return best
             with self._trying(best.candidate.setting), recorded_warnings(), traced_for(self.space.meshes.devices):
@@ -142,6 +138,13 @@ class Search:
                 step.jitted.trace(*step.example())
                 return best
         return None
+
+    def _with_room(self, best: Forecast) -> Forecast:
+        def score(x: Forecast) -> float:
+            is_cheap = x.score <= (1 + _PRICE_OF_ROOM) * best.score
+            return x.score if is_cheap and x.fits(self.budget / _WORST) else math.inf
+
+        return self._best(score) or best
 
     def _winner(self) -> Forecast | None:
         forecasts = (self.forecast(attempt.candidate) for attempt in self.attempts.values())

@@ -55,7 +55,7 @@ class Transfers(NamedTuple):
     kind: str
     axes: Axes
     scales: Kind
-    count: float
+    calls: float
     nbytes: float
 
 

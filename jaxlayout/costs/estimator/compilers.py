@@ -21,7 +21,7 @@ class Compiler(NamedTuple):
 
 _COMPILERS = {
     "cpu": Compiler(frozenset(), is_eager=True, slack=1.0, traffic=1.0, overlap=0.0),
-    "gpu": Compiler(frozenset({"reductions"}), is_eager=False, slack=1.0, traffic=1.0, overlap=0.25),
+    "gpu": Compiler(frozenset({"reductions"}), is_eager=False, slack=1.1, traffic=0.9, overlap=0.25),
     "tpu": Compiler(frozenset({"products", "reductions"}), is_eager=False, slack=1.0, traffic=1.0, overlap=0.25),
 }
 

@@ -177,12 +177,13 @@ class Schedule:
             if not shift:
                 self._memory[target] = buffer
         written = [(link.source, self._memory[link.target]) for link in op.carries if link.target in live]
-        by_source = dict(written)
+        carries = dict(written) | {value: self._memory[value] for value in carried & live}
         for source, target, shift in (link for link in op.exits if link.target in live):
-            buffer = None if shift else by_source.get(source) or (self._memory[source] if source in carried else None)
-            if buffer is None:
+            if shift or source not in carries:
                 self._emit(Kernel(None, {}, [buffer := Buffer(target, op)]))
                 written.append((source, buffer))
+            else:
+                buffer = carries[source]
             reads[buffer] = target
             self._keep(target, buffer)
         loop, outside = self._emit(Kernel(op, reads, []), op.inputs), self._written
@@ -195,8 +196,8 @@ class Schedule:
                 self._in_memory(source)
             self._emit(Kernel(None, self._read(source), [], updates={buffer: source}), [source])
         self._written = outside
-        for buffer in reads:
-            buffer.depth = loop.depth if buffer in {x for _, x in written} else buffer.depth
+        for _, buffer in written:
+            buffer.depth = loop.depth
 
     def _place(self, kernels: list[Kernel], loops: tuple[Op, ...]) -> None:
         for kernel in sorted(kernels, key=lambda kernel: kernel.depth) if self._is_eager else kernels:
