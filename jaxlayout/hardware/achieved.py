@@ -36,8 +36,8 @@ class Achieved(NamedTuple):
 AT_PEAK = Achieved()
 
 # fmt: off
-#                    matmul other ramp outputs  attention memory launch NVLink PCIe  network
-AMPERE =    Achieved(0.88,  0.88, 120, 2**19,   0.58,     0.95,  9e-6,  0.77,  0.63, 0.94, sustained=0.84)
-HOPPER =    Achieved(0.82,  0.72, 120, 2**19,   0.50,     0.95,  6e-6,  0.82,  0.63, 0.94, sustained=0.76, streaming=0.86)
-BLACKWELL = Achieved(0.69,  0.69, 170, 2**20,   0.50,     0.96,  6e-6,  0.60,  0.63, 0.94)
+#                    matmul other ramp outputs attention memory launch NVLink PCIe  network sustained streaming
+AMPERE =    Achieved(0.88,  0.88, 120, 2**19,  0.58,     0.95,  9e-6,  0.77,  0.63, 0.94,   0.84,     1)
+HOPPER =    Achieved(0.82,  0.72, 120, 2**19,  0.50,     0.95,  6e-6,  0.82,  0.63, 0.94,   0.76,     0.86)
+BLACKWELL = Achieved(0.69,  0.69, 170, 2**20,  0.50,     0.96,  6e-6,  0.60,  0.63, 0.94,   1,        1)
 # fmt: on
