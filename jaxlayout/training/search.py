@@ -166,11 +166,8 @@ class Search:
         def hope(x: Forecast) -> float:
             is_new = x.candidate.setting[:2] not in tried
             score = x.score * (1 - 3 * DOUBT * is_new * _waiting_share(x))
-            return (
-                score
-                if not x.is_compiled and x.fits(self.budget, allowance) and score < 0.99 * best.score
-                else math.inf
-            )
+            may_fit = not x.is_compiled and x.fits(self.budget, allowance)
+            return score if may_fit and score < 0.99 * best.score else math.inf
 
         return self._best(hope)
 
@@ -180,8 +177,12 @@ class Search:
         def score(x: Forecast) -> float:
             return x.score if not x.is_compiled and x.fits(self.budget, allowance) else math.inf
 
+        def known(x: Forecast) -> float:
+            return math.inf if self.space.is_sketch(x.candidate.setting) else score(x)
+
         for shape, remat in list(self._waiting):
-            if self._might_help(shape, remat, self._best(score)):
+            # Remat is weighed before any sketch is refined, since it often makes that needless.
+            if self._might_help(shape, remat, self._best(known if remat else score)):
                 self._waiting.remove((shape, remat))
                 self._add(shape, remat)
         if not self.candidates:
@@ -192,7 +193,7 @@ class Search:
         """Another mesh can save waiting and padding. Remat can only make room for a faster setting."""
         if remat and (shape, False) in self._waiting:
             return False
-        if shape.data >= 2 * self.space.job.rows and not remat and self.candidates:
+        if shape.data >= 2 * self.space.job.rows and not remat and self.candidates:  # mostly padding
             return False
         if best is None:
             return True
