@@ -82,4 +82,5 @@ def test_a_steps_peak_is_near_the_compilers(optimizer, rows, pins):
     pins = {"mesh": {"data": 8}, "microbatches": 1, "remat": False, "fsdp": False, "layered": False} | pins
     arguments = tower, optimizer, params, jax.ShapeDtypeStruct((rows, 64), "float32")
     guess, compiled = (jl.plan_training(*arguments, verify=verify, progress=False, **pins) for verify in (False, True))
-    assert guess.peak_bytes == pytest.approx(compiled.peak_bytes, rel=0.25)
+    error = 0.25 if jax.__version_info__ >= (0, 12) else 0.5  # the estimator imitates the newest compiler
+    assert guess.peak_bytes == pytest.approx(compiled.peak_bytes, rel=error)
