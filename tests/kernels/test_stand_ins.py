@@ -11,7 +11,10 @@ from jax.sharding import PartitionSpec as P
 import jaxlayout as jl
 from jaxlayout.costs.hlo.flops import flops_of
 from jaxlayout.costs.hlo.module import Module
+from jaxlayout.gradients.passes.custom_calls import open_custom_calls
 from jaxlayout.graph.analysis.arithmetic import graph_flops
+from jaxlayout.graph.analysis.rows import follow_rows
+from jaxlayout.graph.analysis.splits import Place
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.graph.kernels import cudnn
 from jaxlayout.graph.rules import rule
@@ -101,3 +104,10 @@ def test_a_plan_with_attention_is_verified_and_keeps_the_real_kernel():
     p = jl.plan_training(loss, optax.sgd(0.1), w, x, topology="h100:8", mesh={"data": 8}, progress=False)
     assert p.report.flops > products(2048) / 2 / 4
     assert "stand-ins" in str(p)
+
+
+def test_rows_stay_apart_in_cudnn_attention():
+    graph, _ = trace(gradient(attention, is_causal=True), *heads(1024))
+    graph = open_custom_calls(graph)
+    apart = follow_rows(graph, graph.inputs)
+    assert not list(apart.meetings()) and all(apart.form(value) == Place(0) for value in graph.outputs)

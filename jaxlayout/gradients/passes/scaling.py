@@ -86,7 +86,7 @@ class _Scaling:
         return is_free and not (read and (is_nested or not read.isdisjoint(apart.places)))
 
     def run(self, args: Sequence[Any], context: Context) -> list[Any]:
-        values, factor = Values(zip(self._graph.inputs, args, strict=True)), []
+        values, factor = Values(zip(self._graph.inputs, args, strict=True)), list[Any]()
 
         def true(value: Value) -> Any:
             return values[value] * factor[0].astype(value.dtype) if value in self._scaled else values[value]

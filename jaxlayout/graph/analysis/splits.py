@@ -7,7 +7,7 @@ from jaxlayout.graph import primitives, randomness
 from jaxlayout.graph.analysis.arithmetic import is_heavy
 from jaxlayout.graph.analysis.linearity import operand_groups
 from jaxlayout.graph.jaxpr import Op, Value
-from jaxlayout.graph.rules import Rule, rule
+from jaxlayout.graph.rules import PRODUCTS, Rule, rule
 from jaxlayout.graph.walk import SEPARATE
 
 
@@ -44,7 +44,9 @@ def split_at(op: Op, at: int, place: Place, length: int, padded: bool) -> Split 
     ``padded`` says that pieces hold padding, which a sum must be able to mask.
     """
     values, found = op.inputs + op.outputs, rule(op)
-    if op.has_effects or not found.known or any(0 in value.shape for value in values):
+    is_kernel = is_heavy(op) and op.name not in PRODUCTS  # cuDNN's takes empty arrays for the operands that it lacks
+    is_empty = any(0 in value.shape and not (is_kernel and value.shape == (0,)) for value in values)
+    if op.has_effects or not found.known or is_empty:
         return None
     if randomness.is_random(op) and not randomness.is_counter_based(op):
         return None
