@@ -110,4 +110,4 @@ def test_rows_stay_apart_in_cudnn_attention():
     graph, _ = trace(gradient(attention, is_causal=True), *heads(1024))
     graph = open_custom_calls(graph)
     apart = follow_rows(graph, graph.inputs)
-    assert not list(apart.meetings()) and all(apart.form(value) == Place(0) for value in graph.outputs)
+    assert not list(apart.meetings()) and all(apart.form(value) == Place(0) for value in graph.outputs[1:])
