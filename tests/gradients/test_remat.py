@@ -16,6 +16,7 @@ from jaxlayout.gradients.passes.remat import rematerialised
 from jaxlayout.gradients.passes.remat_budget import steps
 from jaxlayout.graph.analysis.arithmetic import graph_flops
 from jaxlayout.graph.analysis.layers import Layers, is_layer_loop
+from jaxlayout.graph.analysis.live import live_values
 from jaxlayout.graph.jaxpr import trace
 from jaxlayout.graph.subgraphs import pruned
 from jaxlayout.graph.walk import walk
@@ -174,7 +175,8 @@ def test_a_kernel_is_kept_first_and_runs_once():
     loss = functools.partial(scanned, layer=functools.partial(block, attend=flash))
 
     def runs(remat):
-        return sum(op.name == "pallas_call" for op, _ in walk(gradient_graph(with_remat(loss, remat), W)))
+        live = live_values(graph := gradient_graph(with_remat(loss, remat), W))  # jax 0.10 leaves a dead copy
+        return sum(op.name == "pallas_call" and not live.isdisjoint(op.outputs) for op, _ in walk(graph))
 
     least, size = (step.size for step in steps_of(loss, W)[:2])
     assert size - least == 3 * X.nbytes * 9 / 8 and (runs(least), runs(size)) == (2, 1)
