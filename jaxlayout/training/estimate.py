@@ -133,7 +133,7 @@ class Estimator:
         self._kernels = functools.cache(self._new_kernels)
 
     def estimate(self, setting: Setting, work: Workload, placed: Placement, is_tiled: bool = True) -> Estimate:
-        """Without ``is_tiled``, the workload lacks the setting's tiles, and their effect on the memory is sketched."""
+        """Without ``is_tiled``, the workload lacks the setting's tiles, and their effect is sketched."""
         step, bill, update = _Step(setting, work, placed, self._job.rows), _Bill(placed), self._update(placed)
         shares, chip = step.shares(), self._chip
         spent, flops = self._kernels(work, tuple(shares), setting.microbatches)
@@ -162,7 +162,10 @@ class Estimator:
         if "value_fn" in self._job.keywords.from_step:  # a line search runs the passes again, beside a trial point
             held = phases[0] | {"the update": sum(phases[1].values()) + placed.updated_bytes}
         spent = dict(sorted(bill.spent.items(), key=lambda item: -item[1]))
-        return Estimate(spent, resident, held, flops + update.flops, bill.received, on_host)
+        found = Estimate(spent, resident, held, flops + update.flops, bill.received, on_host)
+        if is_tiled or setting.tile is None:
+            return found
+        return found.keeping(0, flops * work.recomputed_by(setting.tile / step.rows))
 
     def largest_values(self, setting: Setting, work: Workload, placed: Placement) -> list[LiveValue]:
         """The activations at the peak of the passes, largest first."""

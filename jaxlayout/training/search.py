@@ -27,7 +27,7 @@ DOUBT = 0.1
 """The usual error of an estimate: of the temporaries, and of the time spent waiting for collectives."""
 _WORST, _PRICE_OF_ROOM = 1.25, 0.02
 """A plan that is not compiled gives up this share of its time to fit even if its peak is that much larger."""
-_USUAL_TRACES, _USUAL_OPS = 8, 20_000
+_USUAL_TRACES, _USUAL_OPS = 8, 8_000
 """How many sketches are refined, and how many ops traced for them, before the search makes do with what fits."""
 
 Verifier = Callable[[Mesh, jax.stages.Lowered, Chip], Verdict]

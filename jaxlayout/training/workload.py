@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jaxlayout.costs.estimator.schedule import Buffer, Kernel, Schedule
 from jaxlayout.costs.estimator.splits import Splits
 from jaxlayout.costs.estimator.tables import Memory, Share, Time
 from jaxlayout.gradients.passes.remat import has_checkpoint
-from jaxlayout.graph.analysis.arithmetic import graph_flops, is_heavy
+from jaxlayout.graph.analysis.arithmetic import flops, graph_flops, is_heavy
 from jaxlayout.graph.jaxpr import LOOP, Op, Value
 from jaxlayout.graph.walk import downstream, walk
 from jaxlayout.layout import specs
@@ -217,6 +218,28 @@ class Workload:
         if place := gradient.places.get(value):
             shape[place.dim] = shape[place.dim] * rows // gradient.rows
         return tuple(shape)
+
+    def recomputed_by(self, tile: float) -> float:
+        """The share of the arithmetic that tiles of so many bytes for each row would repeat, roughly.
+
+        Large values that wait for the backward pass are made again, so the forward third of their products runs twice.
+        """
+        is_saved = self.memory.kinds == Kind.SAVED
+        if self.program.has_checkpoint or not (self.row_bytes[is_saved] > tile).any():
+            return 0
+        sizes, work = self._product_sizes
+        return float(work[sizes > tile].sum() / max(work.sum(), 1) / 3)
+
+    @functools.cached_property
+    def _product_sizes(self) -> np.ndarray:
+        """For each product, the bytes for each row of the largest activation that it touches, and its arithmetic."""
+        program, found = self.program, []
+        for kernel, trips in zip(program.schedule.kernels, program.trips, strict=True):
+            if kernel.op and _is_product(kernel):
+                pieces = [x for x in kernel.op.inputs + kernel.op.outputs if program.kind(x) is Kind.PIECE]
+                largest = max((x.nbytes * self._fraction(x) for x in pieces), default=0)
+                found.append((largest / program.gradient.rows, trips * flops(kernel.op)))
+        return np.array(found, float).reshape(-1, 2).T
 
     def of_work(self, op: Op) -> Share:
         kinds = [self.program.kind(value) for value in op.inputs + op.outputs]
