@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 
 from jaxlayout.costs import pace
@@ -12,7 +13,7 @@ from jaxlayout.errors import listing
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.training.estimate import LiveValue
 from jaxlayout.training.reasons import Reasons
-from jaxlayout.training.search import Forecast, Search
+from jaxlayout.training.search import FEATURE_PRICE, Forecast, Search
 from jaxlayout.training.settings import Setting
 from jaxlayout.units import duration, size
 
@@ -29,17 +30,22 @@ def page(search: Search, chosen: Forecast) -> Page:
     source = "as compiled" if attempt else "estimated, not compiled"
     room = f" of {size(search.budget)}" if search.budget < math.inf else ""
     clocked, placed = search.clocked.get(setting), chosen.candidate.placement
-    modelled = duration(chosen.seconds)
+    modelled, stage = duration(chosen.seconds), "compiled" if attempt else "traced"
     parts: list[Part] = [
         Note(f"Each device needs {size(chosen.peak_bytes)}{room}, {source}.", "good" if attempt else "warning", "Fits"),
         Note(
             f"{duration(clocked)} a step, as timed here. The model gives {modelled}."
             if clocked
-            else f"{modelled} a step by a model of the {space.chip.name}, {source}; bound by {next(iter(spent))}.",
+            else f"{modelled} a step, modelled for the {space.chip.name} from the {stage} step; "
+            f"bound by {next(iter(spent))}.",
             label="Time",
         ),
         *pace.assumptions(space.chip, spent, "network" in placed.links.along(placed.mesh.axis_names).name),
-        Table(["", "", "why"], list(Reasons(search, chosen, forecasts).rows()), "Settings"),
+        Table(
+            ["", "", "why"],
+            list(Reasons(search, chosen, forecasts).rows()),
+            f"Settings, of which each must save {FEATURE_PRICE:.1%} of the time",
+        ),
     ]
     parts += _cautions(search, setting)
     title = "Memory per device" + ("; the parts beyond the arguments are estimates" if attempt else ", estimated")
@@ -84,7 +90,9 @@ def _cautions(search: Search, setting: Setting) -> Iterator[Note]:
                 if more >= 0.005
                 else "Nothing is recomputed."
             )
-        yield Note(f"{listing(space.graphs.meetings, 3)}. {cost}", label="Rows meet")
+        first, *others = (os.path.basename(text) for text in space.graphs.meetings)
+        rest = f"; they also meet at {counted(len(others) - 2, 'other place')}" * (len(others) > 2)
+        yield Note(f"{'; '.join([first, *others[:2]])}{rest}. {cost}", label="Rows meet")
     for keywords, error in space.dropped.items():
         yield Note(
             f"Settings with {keywords} were left out, since the step fails with them: {error}", "warning", "Dropped"
@@ -139,7 +147,8 @@ def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> 
         for row, x in zip(rows, ordered, strict=True):
             seconds = search.clocked.get(x.candidate.setting)
             row.insert(1, "" if seconds is None else duration(seconds) if seconds < math.inf else "failed")
-    return Table(columns, rows, f"The best of {counted(len(forecasts), 'setting')}")
+    corrected = "; each estimate is scaled by the nearest compile" * bool(search.attempts)
+    return Table(columns, rows, f"The best of {counted(len(forecasts), 'setting')}{corrected}")
 
 
 def _status(forecast: Forecast, chosen: Forecast, search: Search) -> str:

@@ -6,7 +6,7 @@ from jaxlayout.display.parts import Cell, Toned, counted
 from jaxlayout.errors import listing
 from jaxlayout.layout import specs
 from jaxlayout.training.search import Forecast, Search
-from jaxlayout.training.settings import Setting, is_size
+from jaxlayout.training.settings import MeshShape, Setting, is_size
 from jaxlayout.units import size
 
 _PINNED = Toned("pinned", "quiet")
@@ -58,7 +58,7 @@ class Reasons:
         every = self._chosen.candidate.placement.rules
         split = [pattern for rules in every for pattern, spec in rules.items() if specs.used_axes(spec)]
         names = listing([pattern.strip("^$").replace(r"\d+", "*").replace("\\", "") for pattern in split], 4)
-        chosen = Toned("as annotated, or else to move the fewest bytes; see code", "quiet")
+        chosen = Toned("they move the fewest bytes, for the weights that had no layout; see code", "quiet")
         return ["rules", f"split {names or 'nothing'}", chosen if self._space.pins.rules is None else _PINNED]
 
     def _microbatches(self) -> list[Cell]:
@@ -85,6 +85,8 @@ class Reasons:
     def _against(self, differs: Callable[[Setting], bool], name: Callable[[Setting], str], only: str) -> Cell:
         """``only`` is what to say if no candidate differs."""
         others = [x for x in self._forecasts if differs(x.candidate.setting)]
+        if not differs(self._setting._replace(mesh=MeshShape((), ()))):  # any other setting is judged on this mesh
+            others = [x for x in others if x.candidate.setting.mesh == self._setting.mesh]
         if not others:
             return Toned(only, "quiet")
         fitting = [x for x in others if x.fits(self._budget)]
