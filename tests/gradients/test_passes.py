@@ -57,7 +57,7 @@ def outlines(*args, **options):
     return tuple(map(outline, before_and_after(*args, **options)))
 
 
-@pytest.mark.parametrize("name", PASSES.keys() - {"insert_collectives"})
+@pytest.mark.parametrize("name", [name for name in PASSES if name != "insert_collectives"])
 def test_a_pass_with_nothing_to_do_gives_the_same_graph(name):
     graph, _ = trace(jax.value_and_grad(mean), W, X)
     assert PASSES[name](graph, Context(mesh_of(data=2), (((), ()),), ((("data",), (), ()),), ("data",))) is graph
