@@ -26,9 +26,11 @@ _SLOWEST = 2
 """A setting that is forecast to take this many times as long as the best is not worth a compile."""
 _UNLIKE = 0.2
 """The least ``Setting.distance`` between a further finalist and the others."""
-_ROUNDS, _STEPS = 3, 3
+_ROUNDS, _STEPS = 5, 3
 _IN_CONTENTION = 1.25
 """A finalist that has taken over this many times as long as the fastest sits out the later rounds."""
+_SHORT_SECONDS = 0.25
+"""A step this short runs in every round: it costs little, and other work on the host can slow it severalfold."""
 
 
 def require_measurable(measure: Any, verify: bool, devices: Sequence[Any]) -> None:
@@ -60,7 +62,8 @@ def by_the_clock(search: Search, progress: Progress) -> Forecast:
                 f"Every step that was tried failed to run: {failures[0]}\nIf memory ran out, free the arrays that the "
                 "devices hold, or pass a smaller memory=."
             )
-        running = [setting for setting in running if clocked[setting] <= _IN_CONTENTION * fastest]
+        limit = max(_IN_CONTENTION * fastest, _SHORT_SECONDS)
+        running = [setting for setting in running if clocked[setting] <= limit]
     return min(finalists, key=lambda forecast: clocked[forecast.candidate.setting])
 
 
