@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from jaxlayout.display.parts import counted
 from jaxlayout.errors import LayoutError, recorded_warnings, warn
 from jaxlayout.gradients.api import value_and_grad
 from jaxlayout.gradients.batch import has_rows
@@ -112,8 +113,8 @@ class TrainingStep:
         model, (own, *planned) = self.job.model, self._layouts
         if is_planned and len(args) != len(planned):
             raise LayoutError(
-                f"The plan was made for {len(planned)} arguments after the batch, but the call has {len(args)}. "
-                "Pass the same ones to plan_training and to its step."
+                f"The plan was made for {counted(len(planned), 'argument')} after the batch, "
+                f"but the call has {len(args)}. Pass the same ones to plan_training and to its step."
             )
         params, *args = model.split(params, args)
         for i, layouts in enumerate(planned[: len(args)]):
