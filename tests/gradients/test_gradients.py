@@ -349,7 +349,7 @@ def test_scanned_layers_and_embeddings_need_no_second_copy_of_their_gradient():
         (X, {"reduce_dtype": "int32"}, "reduce_dtype must be a float"),
         (X, {"has_state": True}, "the state comes after the batch"),
         (X, {"microbatches": 4, "layered": 3}, "layered=3 does not divide microbatches=4"),
-        (X, {"remat": jax.checkpoint_policies.dots_saveable}, "For a policy, use jax.checkpoint"),
+        (X, {"remat": "dots"}, "remat must be True, False, one of jax.checkpoint_policies, or a size"),
     ],
 )
 def test_refusals(batch, options, message):
