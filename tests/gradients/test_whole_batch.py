@@ -230,3 +230,13 @@ def test_a_value_that_no_dimension_cuts_is_named():
 def test_bad_sizes(options):
     with pytest.raises(jl.LayoutError, match=f"{next(iter(options))} must be .* such as"):
         gradient(token_mean, **options)
+
+
+def test_an_unused_value_does_not_keep_logits_whole():
+    def loss(params, x):
+        scores = x @ params["up"][0]
+        jnp.sort(scores.ravel())
+        return jax.nn.logsumexp(scores, 2).mean()
+
+    x = np.float32(np.random.default_rng(1).normal(size=(4, 509, 32)))
+    assert checked(loss, x, tile="130 kB").peak_bytes < 0.5 * checked(loss, x).peak_bytes

@@ -79,8 +79,9 @@ class _Tiler:
         self._plan(sizes.graph)
 
     def _plan(self, graph: Graph) -> None:
+        graph = pruned(graph, graph.outputs, keeps_effects=True)  # an unused op would ask for its operands whole
         position, last, taken = {op: at for at, op in enumerate(graph.ops)}, last_reads(graph), set[Op]()
-        for members in groups(pruned(graph, graph.outputs, keeps_effects=True), self.sizes):
+        for members in groups(graph, self.sizes):
             start, stop = position[members[0]], position[members[-1]] + 1
             ops = graph.ops[start:stop]
             if taken.isdisjoint(ops):
