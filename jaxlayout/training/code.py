@@ -27,12 +27,11 @@ def code(candidate: Candidate, space: Space) -> str:
     imports = dict.fromkeys([model.imports, "from flax import nnx" * modules.has_state(job.trees[1:])])
     lines += [*filter(None, imports), "", _mesh(candidate, space)]
     lines += sharded(0, model.arrays_code, "shardings", "rules")
-    rows = _spec(specs.spec_of([setting.mesh.data_axes]))
     for i in filter(job.holds_weights, range(1, len(job.trees))):
         lines += sharded(i, f"args[{i - 1}]", f"arg_shardings_{i - 1}", f"arg_rules_{i - 1}")
         lines[-1] += "  # device_put it once"
-    lines.append(f"batch_sharding = NamedSharding(mesh, {rows})  # device_put each batch")
     lines += [
+        *_batch_sharding(candidate),
         f"tx = jl.shard_optimizer(optimizer, {model.shardings_code}{_keywords(optimizer_keywords(setting))})",
         f"grad_fn = jl.value_and_grad(loss, tx{_keywords(gradient_keywords(setting, space))})",
         "",
@@ -71,6 +70,17 @@ def _(primals, tangents):  # the line search differentiates by grad_fn
     value, grads = trial(*primals)
     return value, optax.tree.sum(jax.tree.map(lambda g, t: g * t, grads, *tangents))
 """
+
+
+def _batch_sharding(candidate: Candidate) -> list[str]:
+    """With a sequence axis, only some of the batch's arrays may have the dimension that it splits."""
+    shape, line = candidate.setting.mesh, "batch_sharding = NamedSharding(mesh, {})  # device_put each batch"
+    rows, both = (_spec(specs.spec_of(x)) for x in ([shape.data_axes], [shape.data_axes, shape.sequence_axes]))
+    if not shape.sequence_axes:
+        return [line.format(rows)]
+    if all(_spec(x.spec) == both for x in jax.tree.leaves(candidate.placement.batch_shardings)):
+        return [line.format(both)]
+    return [line.format(rows), f"# The plan's peak is for {both} on the arrays that hold the sequence."]
 
 
 def _train_step(space: Space) -> list[str]:

@@ -380,6 +380,6 @@ def test_a_plan_for_absent_hardware_and_its_code(topology):
     names = {"loss": loss, "optimizer": ADAM, "params": shapes}
     exec(p.code.replace(f')  # planned for topology="{topology}"', f', topology="{topology}")'), names)
     params = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, names["shardings"])
-    rows = batch.update(sharding=NamedSharding(names["mesh"], P("data")))
+    rows = batch.update(sharding=names["batch_sharding"])
     found = jl.report(names["step"], params, names["tx"].init(params), rows)
     assert (found.peak_bytes, found.bytes_received) == (p.peak_bytes, p.report.bytes_received)
