@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -100,14 +100,14 @@ def _fitted(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
     return sharding if kept == list(dims) else sharding.update(spec=specs.spec_of(kept))
 
 
-def placed_batch(batch: Any, planned: Any, rows: NamedSharding) -> Any:
+def placed_batch(batch: Any, planned: Mapping[Path, NamedSharding], rows: NamedSharding) -> Any:
     """A batch of any size and structure. A leaf that the plan has not seen is split by its ``rows``."""
-    table, whole = {leaf.path: leaf.value for leaf in leaves_of(planned)}, rows.update(spec=PartitionSpec())
+    whole = rows.update(spec=PartitionSpec())
 
     def placed(leaf: Leaf) -> Any:
         x = leaf.value
         if is_traced(x):
-            return moved(x, _fitted(table.get(leaf.path, rows), x.shape) if x.shape else whole)
+            return moved(x, _fitted(planned.get(leaf.path, rows), x.shape) if x.shape else whole)
         if type(x) not in ALL_NUMBERS:
             raise LayoutError(f"{name_of(('batch', *leaf.path))} is a {type(x).__name__}. A batch holds only arrays.")
         return x

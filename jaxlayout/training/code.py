@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 from jaxlayout.interop import modules
 from jaxlayout.layout import specs
 from jaxlayout.planner.summary import rule_lines
-from jaxlayout.training.keywords import axes_argument, gradient_keywords, optimizer_keywords
+from jaxlayout.training.keywords import axes_argument, gradient_keywords, optimizer_keywords, sequence_spec
 from jaxlayout.training.space import Candidate, Space
 
 
@@ -75,9 +75,10 @@ def _(primals, tangents):  # the line search differentiates by grad_fn
 def _batch_sharding(candidate: Candidate) -> list[str]:
     """With a sequence axis, only some of the batch's arrays may have the dimension that it splits."""
     shape, line = candidate.setting.mesh, "batch_sharding = NamedSharding(mesh, {})  # device_put each batch"
-    rows, both = (_spec(specs.spec_of(x)) for x in ([shape.data_axes], [shape.data_axes, shape.sequence_axes]))
-    if not shape.sequence_axes:
+    rows, spec = _spec(specs.spec_of([shape.data_axes])), sequence_spec(shape)
+    if spec is None:
         return [line.format(rows)]
+    both = _spec(spec)
     if all(_spec(x.spec) == both for x in jax.tree.leaves(candidate.placement.batch_shardings)):
         return [line.format(both)]
     return [line.format(rows), f"# The plan's peak is for {both} on the arrays that hold the sequence."]

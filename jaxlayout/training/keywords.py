@@ -36,7 +36,7 @@ def gradient_keywords(setting: Setting, space: Space) -> dict[str, Any]:
         "has_state": form.has_state,
         "weighted": form.weighted,
         "batch_axes": not (is_guessed or shape.sequence_axes) and shape.data_axes,
-        "batch_spec": _batch_spec(shape) or False,
+        "batch_spec": sequence_spec(shape) or False,
     }
     return {name: x for name, x in keywords.items() if x is not False}
 
@@ -52,9 +52,10 @@ def pinning_keywords(candidate: Candidate, space: Space) -> dict[str, Any]:
         "layered": setting.layered > 1 and setting.layered,
         "tile": setting.tile or False,
         "whole_batch": space.whole_batch,
-        "batch_spec": _batch_spec(setting.mesh),
+        "batch_spec": sequence_spec(setting.mesh),
     }
 
 
-def _batch_spec(shape: MeshShape) -> PartitionSpec | None:
+def sequence_spec(shape: MeshShape) -> PartitionSpec | None:
+    """The ``batch_spec`` of a mesh with a sequence axis."""
     return spec_of([shape.data_axes, shape.sequence_axes]) if shape.sequence_axes else None

@@ -49,6 +49,7 @@ class TrainingStep:
         self._keywords, self._names_axes = gradient_keywords(setting, space), space.names_axes
         self._replicas, self._is_count_pinned = setting.mesh.data, space.pins.microbatches is not None
         self._rows = NamedSharding(mesh, specs.spec_of([setting.mesh.data_axes]))
+        self._batch_shardings = {leaf.path: leaf.value for leaf in leaves_of(self._placement.batch_shardings)}
         self._layouts = [Layouts("params", own), *(Layouts(f"args/{i}", x) for i, x in enumerate(others))]
         self._donations = Donations()
 
@@ -121,7 +122,7 @@ class TrainingStep:
             is_carried = (i == 0 and self.job.form.has_state) or modules.has_state(args[i])
             args[i] = layouts.place(args[i], is_carried=is_carried, is_planned=is_planned)
         params = own.place(params, donatable, is_carried=True)
-        batch = placed_batch(batch, self._placement.batch_shardings, self._rows)
+        batch = placed_batch(batch, self._batch_shardings, self._rows)
         return model.packed(params), batch, *map(model.packed, args)
 
     def unpacked(self, params: Any, args: Sequence[Any]) -> list[Any]:
