@@ -91,7 +91,8 @@ def _reduce(x: jax.Array, have: Dims, want: Dims, summed: Axes, mesh: AnyMesh) -
 def gather(x: jax.Array, have: Dims, want: Dims, mesh: AnyMesh, chunked: bool = False) -> jax.Array:
     """Take ``x`` from the layout ``have`` to ``want``, which lacks some of its axes.
 
-    ``chunked`` lets a large array that is gathered along its last dimension go a few rows at a time.
+    ``chunked`` spares a large array a transposed copy. Along its last dimension, it goes a few rows at a time. Along a
+    middle one, the blocks arrive stacked, and the operation that reads them puts them in order.
     """
     nested = _nested(want, have)
     gathered = [(dim, new[len(old) :]) for dim, (old, new) in enumerate(zip(want, nested, strict=True)) if old != new]
@@ -99,9 +100,11 @@ def gather(x: jax.Array, have: Dims, want: Dims, mesh: AnyMesh, chunked: bool = 
     def local(block: jax.Array) -> jax.Array:
         for dim, axes in reversed(gathered):
             group = Group(mesh, axes)
-            size = (*block.shape, group.devices)
-            if chunked and dim == block.ndim - 1 > 0 and _is_large(size, block.dtype):
+            spare = chunked and dim > 0 and _is_large((*block.shape, group.devices), block.dtype)
+            if spare and dim == block.ndim - 1:
                 block = _by_rows(functools.partial(group.all_gather, dim=dim), block)
+            elif spare and not group.on_tpu and not group.is_staged:
+                block = jax.lax.collapse(jnp.moveaxis(group.all_gather(block[None], 0), 0, dim), dim, dim + 2)
             else:
                 block = group.all_gather(block, dim)
         return block
@@ -115,8 +118,10 @@ def all_gather(x: jax.Array, shard: NamedSharding, whole: NamedSharding) -> jax.
     have = tuple(specs.dims_of(shard.spec, x.ndim))
     want = tuple(parts_of(axes, mesh) for axes in specs.dims_of(whole.spec, x.ndim))
     extra = [tuple(axis for axis in new if axis not in old) for old, new in zip(want, have, strict=True)]
-    in_chunks = _is_large(whole.shard_shape(x.shape), x.dtype) and extra[-1]
-    if x.size and (in_chunks or any(Group(mesh, axes).is_staged for axes in extra if axes)):
+    groups = {dim: Group(mesh, axes) for dim, axes in enumerate(extra) if axes}
+    transposes = any(dim == x.ndim - 1 or (dim > 0 and not group.on_tpu) for dim, group in groups.items())
+    is_large = _is_large(whole.shard_shape(x.shape), x.dtype)
+    if x.size and ((is_large and transposes) or any(group.is_staged for group in groups.values())):
         x = gather(x, have, want, mesh, chunked=True)
     return specs.constrain(x, whole)
 

@@ -31,10 +31,10 @@ class Group:
         group = _first_group(mesh, axes) if isinstance(mesh, Mesh) else []
         self._islands = _islands(group) if group and group[0].platform != "gpu" else 1
         near = self.devices // self._islands
-        self._on_tpu = bool(group) and group[0].platform == "tpu"
-        self._sizes = _torus_stages(group[:near]) if self._on_tpu else [near]
+        self.on_tpu = bool(group) and group[0].platform == "tpu"
+        self._sizes = _torus_stages(group[:near]) if self.on_tpu else [near]
         """The sizes of the stages within a slice or node, most significant first."""
-        self._is_flat = self._on_tpu and isinstance(mesh, Mesh) and not any(d.coords[2] for d in mesh.devices.flat)
+        self._is_flat = self.on_tpu and isinstance(mesh, Mesh) and not any(d.coords[2] for d in mesh.devices.flat)
 
     @property
     def is_staged(self) -> bool:
@@ -51,7 +51,7 @@ class Group:
 
     def psum_scatter(self, pieces: jax.Array) -> jax.Array:
         """The sum over the group of this device's piece. ``pieces`` has one for each device, on dimension 0."""
-        pieces, restore = _as_matrices(pieces) if self._on_tpu else (pieces, lambda piece: piece)
+        pieces, restore = _as_matrices(pieces) if self.on_tpu else (pieces, lambda piece: piece)
         shape = pieces.shape[1:]
         stride = near = self.devices // self._islands
         x = jnp.swapaxes(pieces.reshape(self._islands, near, *shape), 0, 1)

@@ -166,6 +166,37 @@ def test_a_large_update_is_gathered_in_chunks(options):
     assert max(c.bytes_received / c.count for c in moved) < table.nbytes / 16
 
 
+@pytest.mark.parametrize("spec", [P(), P(None, "model")])
+def test_a_large_update_is_gathered_along_a_middle_dimension(spec, monkeypatch):
+    monkeypatch.setattr("jaxlayout.optim.collectives._CHUNKED_BYTES", 1024)
+    stack = np.arange(3 * 128 * 129, dtype="float32").reshape(3, 128, 129)
+    shardings = jl.param_shardings(stack, MESH, spec)
+    tx = jl.shard_optimizer(optax.trace(0.0), shardings, over="data")
+    grads = jax.device_put(stack, shardings)
+    updates, state = jax.jit(tx.update)(grads, tx.init(grads))
+    assert "data" in state.trace.sharding.spec[1]
+    assert np.array_equal(updates, stack)
+
+
+@pytest.mark.gpu
+def test_the_gpu_compiler_copies_what_is_gathered_along_a_middle_dimension(monkeypatch):
+    """If the peaks are equal, a plain all-gather will do."""
+    whole = NamedSharding(jl.make_mesh({"data": 8}, topology="h100:8"), P())
+    stack = jax.ShapeDtypeStruct((3, 4096, 2048), "float32", sharding=whole)
+    tx = jl.shard_optimizer(optax.adamw(1.0), whole, over="data")
+
+    def peak():
+        def step(params, state):
+            updates, state = tx.update(params, state, params)
+            return optax.apply_updates(params, updates), state
+
+        return jl.report(jax.jit(step, donate_argnums=(0, 1)), stack, tx.init(stack)).peak_bytes
+
+    ours = peak()
+    monkeypatch.setattr("jaxlayout.optim.collectives._CHUNKED_BYTES", 2**40)
+    assert ours < 0.9 * peak()
+
+
 def test_an_opt_shard_lies_inside_the_parameters_block():
     shardings = jl.param_shardings(BIG, MESH, P("model"))
     state = jl.state_shardings(jl.shard_optimizer(optax.trace(0.9), shardings, over="data"), BIG)
