@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import small, training
+from benchmarks import small, training_cases
+from benchmarks.expert import PLAIN, POLICIES, TILES, Trial
 from benchmarks.step import header, row
 from jaxlayout.costs.estimator.compilers import Compiler, compiler_of
 from jaxlayout.errors import recorded_warnings
@@ -28,8 +29,6 @@ from jaxlayout.training.meshes import Meshes
 from jaxlayout.training.models import Tree
 from jaxlayout.training.settings import Pins
 
-PLAIN = {"fsdp": False, "microbatches": 1, "shard_accumulators": False, "remat": False, "layered": False}
-PLAIN |= {"mesh": {"data": -1}, "offload": False, "tile": False, "whole_batch": False}
 SETTINGS = {
     "plain": {},
     "4 with FSDP": {"microbatches": 4, "fsdp": True},
@@ -52,18 +51,12 @@ def small_cases(topology: str | None) -> Iterator[Case]:
 
 
 def large_cases(on_tpu: bool) -> Iterator[Case]:
-    """Two of each grid's settings."""
-    for case in (case for case in training.cases() if case.topology.startswith("v") == on_tpu):
-        for setting in (case.grid[0], case.grid[-2]):
-            pins = dict(setting)
-            model, nodes = pins.pop("model", 1), pins.pop("nodes", 1)
-            mesh = ({"data": nodes, "fsdp": -1} if nodes > 1 else {"data": -1}) | (
-                {"model": model} if model > 1 else {}
-            )
-            pins |= {"mesh": mesh, "fsdp": pins.get("fsdp", False) and ("fsdp" if nodes > 1 else "data")}
-            pins |= {"rules": case.rules} if model > 1 and not case.frozen else {}
-            each = small.Small(case.loss, training.OPTIMIZER, case.params, case.batch, case.frozen)
-            yield Case(f"{case}: {setting}", each, case.topology, pins)
+    """Two of the expert's trials for each case."""
+    for case in (case for case in training_cases.cases() if case.topology.startswith("v") == on_tpu):
+        edits = [(POLICIES[-1], TILES), (POLICIES[2], 1)] if case.edited else [(), ()]
+        for trial in Trial(case.grid[0], *edits[0]), Trial(case.grid[-2], *edits[1]):
+            each = small.Small(trial.loss(case), training_cases.OPTIMIZER, case.params, case.batch, case.frozen)
+            yield Case(f"{case}: {trial}", each, case.topology, trial.pins(case))
 
 
 class Measured:

@@ -1,13 +1,14 @@
 """The language models that the benchmarks share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.ad_checkpoint import checkpoint_name as named
 from jax.sharding import PartitionSpec as P
 
 from jaxlayout.demo import gpt2
@@ -47,8 +48,15 @@ def llama_model(
     groups: int = 8,
     checkpointed: bool = True,
     head_size: int | None = None,
+    flash: bool = False,
+    keeps: Sequence[str] = (),
+    tiles: int = 1,
 ) -> Model:
-    """The shapes of Llama 3 8B: float32 parameters, bfloat16 arithmetic, scanned and rematerialised layers."""
+    """The shapes of Llama 3 8B: float32 parameters, bfloat16 arithmetic and scanned layers.
+
+    ``flash`` takes cuDNN's attention. The rest are an expert's edits: a checkpointed layer ``keeps`` some of "qkv",
+    "attention", "out" and "mlp", and the logits are made in ``tiles`` parts of the sequence.
+    """
     size = head_size or width // heads
     matrices = {
         "q": (width, heads * size),
@@ -74,23 +82,39 @@ def llama_model(
         x = x.astype(jnp.float32)
         return (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale).astype(jnp.bfloat16)
 
+    def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        if flash:
+            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        scores = jnp.einsum("bqgrd,bkgd->bgrqk", q.reshape(*q.shape[:2], groups, -1, size), k) * size**-0.5
+        weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -1e30))
+        return named(jnp.einsum("bgrqk,bkgd->bqgrd", weights, v), "attention")
+
     def layer(x: jax.Array, params: Any, pin: Constrain) -> tuple[jax.Array, None]:
         w = {name: params[name].astype(jnp.bfloat16) for name in matrices}
         h = pin(norm(x, params["norm1"]))
-        q = pin(h @ w["q"]).reshape(*x.shape[:2], groups, heads // groups, size)
-        k, v = (pin(h @ w[name]).reshape(*x.shape[:2], groups, size) for name in "kv")
-        scores = jnp.einsum("bqgrd,bkgd->bgrqk", q, k) * size**-0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -1e30))
-        x += pin(pin(jnp.einsum("bgrqk,bkgd->bqgrd", weights, v).reshape(*x.shape[:2], -1)) @ w["out"])
+        q, k, v = (named(pin(h @ w[name]), "qkv").reshape(*x.shape[:2], -1, size) for name in "qkv")
+        x += named(pin(pin(attention(q, k, v).reshape(*x.shape[:2], -1)) @ w["out"]), "out")
         h = pin(norm(x, params["norm2"]))
-        return x + pin(pin(jax.nn.silu(pin(h @ w["gate"])) * pin(h @ w["up"])) @ w["down"]), None
+        gate, up = (named(pin(h @ w[name]), "mlp") for name in ("gate", "up"))
+        return x + pin(pin(jax.nn.silu(gate) * up) @ w["down"]), None
+
+    def policy(primitive: Any, *_: Any, name: str | None = None, **__: Any) -> bool:
+        """The flash kernel's results are kept as they are, since its backward pass needs more than its output."""
+        return ("attention" if "attention" in primitive.name else primitive.name == "name" and name) in keeps
 
     def loss(params: Any, tokens: jax.Array, pin: Constrain = lambda x: x) -> jax.Array:
+        def errors(x: jax.Array, labels: jax.Array) -> jax.Array:
+            logits = pin(x @ params["head"].astype(jnp.bfloat16)).astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
         body = functools.partial(layer, pin=pin)
-        x = pin(params["embed"][tokens[:, :-1]].astype(jnp.bfloat16))
-        x, _ = jax.lax.scan(jax.checkpoint(body) if checkpointed else body, x, params["layers"])
-        logits = pin(pin(norm(x, params["norm"])) @ params["head"].astype(jnp.bfloat16))
-        return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), tokens[:, 1:]).mean()
+        body = jax.checkpoint(body, policy=policy if keeps else None) if checkpointed else body
+        x, _ = jax.lax.scan(body, pin(params["embed"][tokens[:, :-1]].astype(jnp.bfloat16)), params["layers"])
+        inputs = pin(norm(x, params["norm"])), tokens[:, 1:]
+        if tiles == 1:
+            return errors(*inputs)
+        parts = [x.reshape(len(x), tiles, -1, *x.shape[2:]).swapaxes(0, 1) for x in inputs]
+        return jax.lax.map(jax.checkpoint(lambda part: errors(*part)), parts).mean()
 
     rules = {
         "embed": P("model"),
