@@ -138,7 +138,7 @@ def cases() -> list[Case]:
              k(1, 4) + k(1, **fsdp) + k(1, model=2) + k(1, model=2, **fsdp) + k(1, model=8)),
         llama("Llama 3B", "a100:4x8", tokens(256, 2048),
               k(1, 2, 4, **fsdp) + k(2, 4, nodes=4, **fsdp) + k(4, 8) + k(4, model=2)),
-        llama("Llama 1.1B", "l4:4", tokens(32, 2048), k(2, 4, 8) + k(2, 4, **fsdp) + k(8, model=2)),
+        llama("Llama 1.1B", "l4:4", tokens(32, 2048), k(1, 2, 4, 8) + k(1, 2, 4, **fsdp) + k(8, model=2)),
         Case("MLP", "b200:8", wide.loss, wide.shapes, wide.batch(8192), wide.rules,
              k(1) + k(1, **fsdp) + k(1, model=2) + k(1, model=4, **fsdp) + k(1, model=8)),
     ]  # fmt: skip

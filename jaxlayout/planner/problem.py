@@ -1,6 +1,6 @@
 """The time and memory of every candidate, and the conversions that a choice of candidates comes to."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ POOLING_GRADIENT = "select_and_scatter_add"
 
 _WRITE_BACK_WEIGHT = 0.996
 """A tie-break. Gathering a parameter after its update moves what gathering it before its use does, and is simpler."""
+_SETTLED_WEIGHT = 1000
+"""Enough that the solver's tolerance never hides the conversion of a value that should stay as it lies."""
 _FEED_SHARES = 8e-4, 0.04
 """A replicated batch must be sent to every device. That counts as a gather, within these shares of the step's time."""
 _LEAST_SECONDS = 1e-6
@@ -52,9 +54,12 @@ class Layouts(NamedTuple):
 
 
 class Problem:
-    def __init__(self, tasks: Tasks, *, scatters: bool, donate: bool) -> None:
-        """``scatters`` says whether the compiler makes reduce-scatters at all, which the CPU's does not."""
-        self.tasks, self.moves, self._scatters = tasks, tasks.moves, scatters
+    def __init__(self, tasks: Tasks, *, scatters: bool, donate: bool, settled: Container[Value] = ()) -> None:
+        """``scatters`` says whether the compiler makes reduce-scatters at all, which the CPU's does not.
+
+        The ``settled`` values change their layout only as a last resort.
+        """
+        self.tasks, self.moves, self._scatters, self._settled = tasks, tasks.moves, scatters, settled
         self.candidates = Candidates(tasks)
         self.counts = self.candidates.counts
         self._tables: dict[Hashable, np.ndarray] = {}
@@ -138,6 +143,9 @@ class Problem:
                 weight *= _WRITE_BACK_WEIGHT if all(task.name == "argument" for task, _ in own) else 1
                 key = source.node.variable, target.node.variable
                 cost.add(key, weight * self._seconds(value, source, target))
+                if value in self._settled:  # both ways, so that a slice counts too
+                    there, back = self._seconds(value, source, target), self._seconds(value, target, source).T
+                    cost.add(key, _SETTLED_WEIGHT * weight * (there + np.where(back < np.inf, back, 0)))
         if chip is not chips.CPU:  # whose caches decide the price of memory traffic
             for end, nbytes in self._memory_traffic():
                 cost.add((end.node.variable,), prices.memory_seconds(chip, nbytes) * self.shares(end))

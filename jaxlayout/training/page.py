@@ -126,7 +126,7 @@ def largest_values(search: Search, forecast: Forecast) -> list[LiveValue]:
 
 def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> Table:
     """All that were compiled, and then the best of the rest that are not much like one above."""
-    shown = [chosen, *(x for x in forecasts if x.is_compiled and x.candidate is not chosen.candidate)]
+    shown = [chosen, *(x for x in forecasts if x.is_compiled and not _is_same(x, chosen))]
     for forecast in sorted((x for x in forecasts if x.fits(search.budget)), key=lambda x: x.score):
         is_new = all(forecast.candidate.setting.distance(x.candidate.setting) >= 1 for x in shown)
         if is_new and len(shown) <= _RUNNERS_UP:
@@ -151,15 +151,20 @@ def _runners_up(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> 
     return Table(columns, rows, f"The best of {counted(len(forecasts), 'setting')}{corrected}")
 
 
+def _is_same(forecast: Forecast, other: Forecast) -> bool:
+    """A setting may have been estimated again since it was compiled."""
+    return forecast.candidate.setting == other.candidate.setting
+
+
 def _status(forecast: Forecast, chosen: Forecast, search: Search) -> str:
     source = "compiled" if forecast.is_compiled else "estimated"
-    if forecast.candidate is chosen.candidate:
+    if _is_same(forecast, chosen):
         return f"{source}, chosen"
     return source if forecast.fits(search.budget) else f"{source}, does not fit"
 
 
 def _tone(forecast: Forecast, chosen: Forecast, search: Search) -> Tone:
-    if forecast.candidate is chosen.candidate:
+    if _is_same(forecast, chosen):
         return "good"
     return "quiet" if not forecast.is_compiled else "plain" if forecast.fits(search.budget) else "bad"
 
@@ -167,7 +172,7 @@ def _tone(forecast: Forecast, chosen: Forecast, search: Search) -> Tone:
 def _plot(search: Search, chosen: Forecast, forecasts: list[Forecast]) -> Scatter:
     room = search.budget if search.budget < 8 * max(x.peak_bytes for x in forecasts) else None
     near = [x for x in forecasts if x.seconds <= 4 * chosen.seconds and x.peak_bytes <= 8 * (room or math.inf)]
-    near = sorted(near, key=lambda x: (x.candidate is not chosen.candidate, not x.is_compiled, x.score))[:_PLOTTED]
+    near = sorted(near, key=lambda x: (not _is_same(x, chosen), not x.is_compiled, x.score))[:_PLOTTED]
     points = [
         Point(
             x.peak_bytes,

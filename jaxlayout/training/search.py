@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxlayout.costs import stand_ins
 from jaxlayout.errors import recorded_warnings
+from jaxlayout.hardware import prices
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.hardware.hosts import agreed
 from jaxlayout.hardware.tracing import traced_for
@@ -190,7 +191,7 @@ class Search:
         return self._best(score)
 
     def _might_help(self, shape: MeshShape, remat: bool, best: Forecast | None) -> bool:
-        """Another mesh can save waiting and padding. Remat can only make room for a faster setting."""
+        """Another mesh can save waiting and padding. Remat can make room, and spare the activations' traffic."""
         if remat and (shape, False) in self._waiting:
             return False
         if shape.data >= 2 * self.space.job.rows and not remat and self.candidates:  # mostly padding
@@ -198,15 +199,21 @@ class Search:
         if best is None:
             return True
         setting, rows = best.candidate.setting, self.space.job.rows
-        plain = [x.estimate.seconds for x in self.candidates if x.setting.mesh == shape and not x.setting.remat]
+        plain = [x for x in self.candidates if x.setting.mesh == shape and not x.setting.remat]
         if remat and plain:
-            return min(plain) < 0.98 * best.candidate.estimate.seconds
+            return min(map(self._keeping_nothing, plain)) < 0.98 * best.candidate.estimate.seconds
         is_padded = setting.rows_each(rows) * setting.microbatches * setting.mesh.data > 1.02 * rows
         return (
             is_padded
             or shape.data == setting.mesh.data
             or (_waiting_share(best) > 0.02 and 4 * shape.data >= setting.mesh.data)
         )
+
+    def _keeping_nothing(self, candidate: Candidate) -> float:
+        """Its time if no activation were written in the forward pass and read in the backward pass."""
+        setting, _, estimate = candidate
+        moved = 2 * setting.microbatches // setting.layered * estimate.temporaries.get("activations", 0)
+        return estimate.seconds - prices.memory_seconds(self.space.chip, moved)
 
     def _add(self, shape: MeshShape, remat: bool) -> None:
         try:

@@ -8,6 +8,8 @@ from jaxlayout.errors import LayoutError
 from jaxlayout.gradients.batch import is_key
 from jaxlayout.graph.analysis.dims import follow_dims
 from jaxlayout.graph.jaxpr import Graph
+from jaxlayout.graph.rules import DENSE_PRODUCTS
+from jaxlayout.graph.walk import downstream
 from jaxlayout.hardware.chips import Chip
 from jaxlayout.hardware.hosts import agreed
 from jaxlayout.layout import specs
@@ -64,11 +66,16 @@ def model_specs(
     moves, by_value = Moves(AbstractMesh(sizes, names), chip), dict(zip(gradient.weights, pinned, strict=True))
     tasks = Tasks(graph, moves, len(trained), [by_value.get(value, PartitionSpec()) for value in graph.inputs], False)
     of_batch = follow_dims(graph, {value: (frozenset([0]),) * len(value.shape) for value in gradient.batch})
-    for task in tasks.order:
-        for read in () if task.light else task.reads:
+    from_weights = downstream(graph, gradient.weights) - downstream(graph, gradient.batch)
+    for task in (task for task in tasks.order if not task.light):
+        for read in task.reads:
             pairs = zip(read.factors, of_batch.get(read.value, ()), strict=False)
             task.pinned |= {factor: () for factor, tags in pairs if tags and factor is not None}
-    problem = Problem(tasks, scatters=False, donate=True)
+        # A slice or a kernel hides that a dimension is the batch's. So a product is split only as its weight is.
+        if task.name in DENSE_PRODUCTS and (own := [x.factors for x in task.reads if x.value in from_weights]):
+            task.pinned |= {factor: () for factor in task.sizes if not any(factor in factors for factors in own)}
+    # The step gets only the weights' layouts, so each must be the one in which its weight is used.
+    problem = Problem(tasks, scatters=False, donate=True, settled=from_weights)
 
     # Each replica also holds what is left of a weight, and moves it about twice in a step.
     per_byte = 2 * shape.data * moves.links.along(names).seconds_per_byte("all-gather")

@@ -125,6 +125,21 @@ def test_few_rows_bring_a_model_axis_with_megatrons_rules():
     assert_close(trained(p.init, p.step, PARAMS, BATCH[:2]), two_steps(loss, ADAM, PARAMS, BATCH[:2]), atol=1e-5)
 
 
+@pytest.mark.parametrize("model", [2, 8])
+def test_many_shifted_tokens_get_megatrons_rules_too(model):
+    def language(params, tokens):
+        return loss(params["layers"], params["embed"][tokens[:, :-1]])
+
+    shapes = {"up": (2, 1024, 4096), "down": (2, 4096, 1024)}
+    params = {"layers": {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}}
+    params["embed"], tokens = np.zeros((256, 1024), "float32"), jax.ShapeDtypeStruct((512, 1025), "int32")
+    p = estimated(language, ADAM, params, tokens, mesh={"data": -1, "model": model}, fsdp=False, remat=False)
+    assert {name: x.spec for name, x in p.shardings["layers"].items()} == {
+        "up": P(None, None, "model"),
+        "down": P(None, "model"),
+    }
+
+
 def test_a_model_axis_that_would_split_nothing_is_left_out():
     p = estimated(lambda w, x: jnp.square(x - w).mean(), ADAM, np.float32(0), ROWS[:, 0])
     assert p.settings["mesh"] == {"data": 8}
