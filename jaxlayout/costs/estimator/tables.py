@@ -89,7 +89,8 @@ class Time:
         k, seconds = np.maximum(flops / (2 * batch * m * n), 1e-9), prices.attention_seconds(chip, flops)
         for unit in set(self._units) - {""}:
             seconds = np.where(self._units == unit, prices.matmul_seconds(chip, unit, m, n, k, batch), seconds)
-        return seconds
+        is_inner = (self._units != "") & (m * n == 1)  # which the compiler makes a reduction
+        return np.where(is_inner, prices.vector_seconds(chip, flops), seconds)
 
 
 class Memory:

@@ -11,7 +11,7 @@ from jaxlayout.graph.kernels.cudnn import attention_flops
 ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "remainder", "negate", "abs", "maximum", "minimum", "clamp", "power"),
     *("exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "sqrt", "rsqrt", "cbrt", "erf"),
-    *("sine", "cosine", "tan", "tanh", "atan2"),
+    *("sine", "cosine", "tan", "tanh", "atan2", "fma"),
 }
 STAND_IN = "jaxlayout_stand_in"
 """The custom call that takes the place of a kernel which needs its device to compile."""
