@@ -116,6 +116,13 @@ def jaxlayout(case: Case, over: str | None = "data", offload: bool = False, **op
     return _step(case, grad_fn, tx, jl.state_shardings(tx, case.shapes))
 
 
+def planned(case: Case) -> TrainStep:
+    """The same batch on the same mesh. The plan chooses all else, and may use the chip's whole memory."""
+    batch = jax.ShapeDtypeStruct((case.rows * case.mesh.shape["data"] * case.microbatches, case.sequence + 1), "int32")
+    p = jl.plan_training(case.model.loss, case.optimizer, case.shapes, batch, mesh=case.mesh, progress=False)
+    return TrainStep(p.step.jitted, p.tx.init, p.step.example())
+
+
 METHODS: dict[str, Callable[[Case], TrainStep]] = {
     "optax.MultiSteps": multi_steps,
     "optax.microbatch": microbatch,
@@ -127,4 +134,5 @@ METHODS: dict[str, Callable[[Case], TrainStep]] = {
     "jaxlayout, sharded accumulators, layered": functools.partial(jaxlayout, shard_accumulators=True, layered=True),
     "jaxlayout, bfloat16": functools.partial(jaxlayout, reduce_dtype="bfloat16"),
     "jaxlayout, bfloat16, layered": functools.partial(jaxlayout, reduce_dtype="bfloat16", layered=True),
+    "plan_training": planned,
 }

@@ -54,8 +54,8 @@ SETTINGS = [
     Setting("Llama 1.1B", MEDIUM, "v6e:8x8", (64, 1), (8, 1024), ZERO),
     Setting("Llama 8B", LARGE, "v5e:8x8", (64, 1), (2, 1024), FSDP, fsdp=True),
     Setting("Llama 1.1B", MEDIUM, "h100:8", (8, 1), (8, 1024), ZERO),
-    Setting("Llama 1.1B", MEDIUM, "h100:2x8", (16, 1), (4, 1024), LAYERED),
-    Setting("Llama 8B", LARGE, "h100:2x8", (16, 1), (4, 1024), FSDP, fsdp=True),
+    Setting("Llama 1.1B", MEDIUM, "h100:2x8", (16, 1), (4, 1024), (*LAYERED, "plan_training")),
+    Setting("Llama 8B", LARGE, "h100:2x8", (16, 1), (4, 1024), (*FSDP, "plan_training"), fsdp=True),
     # With few tokens a chip, arithmetic hides little.
     Setting("GPT-2, two layers", TINY, "v5e:2x4", (8, 1), (1, 128), ("optax.MultiSteps", "scan", *SHARDED)),
     Setting("GPT-2, two layers", TINY, "v5e:2x4", (4, 2), (1, 128), SHARDED),
