@@ -74,8 +74,9 @@ def model_specs(
         # A slice or a kernel hides that a dimension is the batch's. So a product is split only as its weight is.
         if task.name in DENSE_PRODUCTS and (own := [x.factors for x in task.reads if x.value in from_weights]):
             task.pinned |= {factor: () for factor in task.sizes if not any(factor in factors for factors in own)}
-    # The step gets only the weights' layouts, so each must be the one in which its weight is used.
-    problem = Problem(tasks, scatters=False, donate=True, settled=from_weights)
+    # The step gets only the weights' layouts, so each that is chosen must be the one in which its weight is used.
+    from_chosen = downstream(graph, [value for value, spec in by_value.items() if spec is None])
+    problem = Problem(tasks, scatters=False, donate=True, settled=from_weights & from_chosen)
 
     # Each replica also holds what is left of a weight, and moves it about twice in a step.
     per_byte = 2 * shape.data * moves.links.along(names).seconds_per_byte("all-gather")
