@@ -18,7 +18,7 @@ from jaxlayout.hardware.tracing import is_compile_only
 from jaxlayout.layout.memory_kinds import is_on_host
 from jaxlayout.optim.shardings import on_device
 from jaxlayout.planner.search import Progress
-from jaxlayout.training.search import Forecast, Search
+from jaxlayout.training.search import DOUBT, Forecast, Search
 from jaxlayout.training.step import TrainingStep
 
 FINALISTS = 6
@@ -69,6 +69,11 @@ def by_the_clock(search: Search, progress: Progress) -> Forecast:
 
 def _finalists(search: Search) -> list[Forecast]:
     """The compiled settings that fit, and then the most promising of those that are unlike them."""
+
+    def promise(x: Forecast) -> float:
+        """The model errs alike for all the settings of one mesh, so each further one of those counts as slower."""
+        return x.score * (1 + DOUBT * sum(setting.mesh == x.candidate.setting.mesh for setting in search.attempts))
+
     while True:
         fitting = sorted((x for x in search.forecasts() if x.fits(search.budget)), key=lambda x: x.score)
         compiled = [x for x in fitting if x.candidate.setting in search.attempts]
@@ -80,7 +85,7 @@ def _finalists(search: Search) -> list[Forecast]:
         ]
         if not others or len(compiled) >= FINALISTS or len(search.attempts) >= 2 * FINALISTS:
             return compiled
-        search.compile(others[0].candidate)
+        search.compile(min(others, key=promise).candidate)
 
 
 def _timed(step: TrainingStep) -> tuple[float, str]:

@@ -191,7 +191,10 @@ class Search:
         return self._best(score)
 
     def _might_help(self, shape: MeshShape, remat: bool, best: Forecast | None) -> bool:
-        """Another mesh can save waiting and padding. Remat can make room, and spare the activations' traffic."""
+        """Another mesh can save waiting, padding, and the recomputation that one row's size forces.
+
+        Remat can make room, and spare the activations' traffic.
+        """
         if remat and (shape, False) in self._waiting:
             return False
         if shape.data >= 2 * self.space.job.rows and not remat and self.candidates:  # mostly padding
@@ -206,6 +209,7 @@ class Search:
         return (
             is_padded
             or shape.data == setting.mesh.data
+            or (setting.remat is True and setting.rows_each(rows) == 1 and 2 * shape.data >= setting.mesh.data)
             or (_waiting_share(best) > 0.02 and 4 * shape.data >= setting.mesh.data)
         )
 
