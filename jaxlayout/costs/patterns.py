@@ -127,14 +127,16 @@ def gathers(program: Program, step: ReportedStep, inputs: Sequence[Input], state
         gathered_dims = integers(run.site.instruction.find(r", dimensions=\{(\d+)"))
         for index, array in enumerate(run.found.arrays):
             source = by_number.get(_parameter(module, run.site.operand(index)))
-            may_be_rows = array.nbytes >= specs.MIN_BYTES and (source is None or source in batch)
+            comes_home = run.count <= 1 and _sides(array.shape) in at_home
+            is_update = comes_home and not run.site.instruction.find(r'op_name="[^"]*(jvp)\(')
+            may_be_rows = array.nbytes >= specs.MIN_BYTES and (source in batch if source else not is_update)
             if may_be_rows and gathered_dims and rows.are_in(array, gathered_dims[0], collective.axes):
                 found.batch.append(collective)
             elif array.nbytes < LARGE:
                 continue
             elif source and math.prod(source.placed.layout.tensor_shape) == array.size:
                 found.arguments.append((collective, source.placed))
-            elif run.count > 1 or _sides(array.shape) not in at_home:
+            elif not comes_home:
                 is_written = written.get(_sides(array.shape), set()) & {"", collective.source}
                 if run.found.group_size == module.devices or is_written:
                     found.others.append((collective, array))

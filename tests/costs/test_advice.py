@@ -121,6 +121,17 @@ def test_a_step_that_uses_value_and_grad_is_not_told_to(mesh):
     assert "value_and_grad" not in text and "shard_accumulators" in text
 
 
+def test_an_update_with_the_shape_of_an_activation_is_no_gathered_batch(mesh):
+    params = {"w": shaped(mesh, (512, 512))}
+    tx = jl.shard_optimizer(optax.adafactor(1e-3), {"w": params["w"].sharding}, over="data")
+
+    def step(params, state, batch):
+        updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    assert not advice("batch-gather", step, params, tx.init(params), shaped(mesh, (512, 512), "data"))
+
+
 @pytest.mark.parametrize("batch_is_gathered", [True, False])
 def test_a_gathered_batch_is_told_from_gathered_weights(mesh, batch_is_gathered):
     def forward(params, rows):
