@@ -28,6 +28,8 @@ DOUBT = 0.1
 """The usual error of an estimate: of the temporaries, and of the time spent waiting for collectives."""
 _WORST, _PRICE_OF_ROOM = 1.25, 0.02
 """A plan that is not compiled gives up this share of its time to fit even if its peak is that much larger."""
+_MOST_MISSED = 2
+"""Temporaries beyond this multiple of the estimate are hidden from it, as in a kernel, and grow with the rows."""
 _USUAL_TRACES, _USUAL_OPS = 8, 8_000
 """How many sketches are refined, and how many ops traced for them, before the search makes do with what fits."""
 
@@ -98,10 +100,12 @@ class Search:
             return Forecast(candidate, attempt.verdict.seconds, attempt.verdict.peak_bytes, True)
         if not self.attempts:
             return Forecast(candidate, estimate.seconds, estimate.peak_bytes, False)
-        (_, _, known), _, verdict, _ = self.attempts[min(self.attempts, key=setting.distance)]
+        (nearest, _, known), _, verdict, _ = self.attempts[min(self.attempts, key=setting.distance)]
         slower = verdict.seconds / known.seconds if verdict.seconds < math.inf and known.seconds else 1
-        larger = max(verdict.peak_bytes - sum(known.resident.values()), 0) / max(sum(known.temporaries.values()), 1)
-        peak = sum(estimate.resident.values()) + larger * sum(estimate.temporaries.values())
+        compiled, seen = max(verdict.peak_bytes - sum(known.resident.values()), 0), sum(known.temporaries.values())
+        larger = min(compiled / max(seen, 1), _MOST_MISSED)
+        unseen = (compiled - larger * seen) * self._rows_held(setting) / self._rows_held(nearest)
+        peak = sum(estimate.resident.values()) + larger * sum(estimate.temporaries.values()) + unseen
         return Forecast(candidate, slower * estimate.seconds, peak, False)
 
     def smallest(self) -> Forecast:
@@ -127,6 +131,10 @@ class Search:
             peak, seconds = agreed([verdict.peak_bytes, verdict.seconds], space.meshes.devices)
             verdict = verdict._replace(peak_bytes=int(peak), seconds=seconds)
             self.attempts[candidate.setting] = Attempt(candidate, step, verdict, caught)
+
+    def _rows_held(self, setting: Setting) -> float:
+        """A device's share of the rows of one micro-batch."""
+        return setting.rows_each(self.space.job.rows) * setting.mesh.data / setting.mesh.devices
 
     def _unverified(self) -> Forecast | None:
         """The best estimate, with as much room to spare as is cheap. Rarer settings get a trial trace."""

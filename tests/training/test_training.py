@@ -140,6 +140,14 @@ def test_many_shifted_tokens_get_megatrons_rules_too(model):
     }
 
 
+def test_what_a_declared_kernel_holds_is_found_by_compiling():
+    wide = jl.kernel(lambda x, w: jnp.tanh(x @ w["up"]) @ w["down"], "b _ _, ..., ... -> b _ _")
+    params, rows = jax.tree.map(lambda x: x[0], PARAMS), jax.ShapeDtypeStruct((64, 256, 64), "float32")
+    planned = functools.partial(plan, lambda w, x: jnp.square(wide(x, w)).mean(), ADAM, params, rows, mesh={"data": 8})
+    cut = planned(microbatches=8, whole_batch=True, fsdp=False, remat=False, tile=False)
+    assert planned(memory=int(1.5 * cut.peak_bytes)).settings["microbatches"] > 1
+
+
 def test_a_model_axis_that_would_split_nothing_is_left_out():
     p = estimated(lambda w, x: jnp.square(x - w).mean(), ADAM, np.float32(0), ROWS[:, 0])
     assert p.settings["mesh"] == {"data": 8}
