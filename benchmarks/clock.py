@@ -21,7 +21,7 @@ from benchmarks.models import gpt2_model, llama_model
 from benchmarks.networks import Network, convolutional, experts, language, mlp
 from benchmarks.step import header, row
 
-ROUNDS = 7
+ROUNDS = 21
 
 
 def cases(scale: int) -> dict[str, tuple[Network, int]]:

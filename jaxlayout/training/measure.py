@@ -71,8 +71,11 @@ def _finalists(search: Search) -> list[Forecast]:
     """The compiled settings that fit, and then the most promising of those that are unlike them."""
 
     def promise(x: Forecast) -> float:
-        """The model errs alike for all the settings of one mesh, so each further one of those counts as slower."""
-        return x.score * (1 + DOUBT * sum(setting.mesh == x.candidate.setting.mesh for setting in search.attempts))
+        """The model errs alike for settings of one mesh, and more so if their weights lie alike. So each further one
+        of those counts as slower."""
+        own = x.candidate.setting
+        alike = sum(1 + (tried.fsdp == own.fsdp) for tried in search.attempts if tried.mesh == own.mesh)
+        return x.score * (1 + DOUBT * alike)
 
     while True:
         fitting = sorted((x for x in search.forecasts() if x.fits(search.budget)), key=lambda x: x.score)
