@@ -33,15 +33,21 @@ class Report(Drawable):
     peak_bytes: int
     """Arguments + outputs + temporaries - aliased, in the device's own memory."""
     bytes_received: float
+    """Through all collectives, loops included."""
     flops: int
     """Floating-point operations, loops included."""
     fits: bool | None
     """Whether the peak is within ``memory``; None when there is no limit to compare it with."""
     memory: int | None
+    """The limit that the peak is compared with."""
     chip: str | None
+    """The name of the chip whose memory that limit is, if it is a chip's."""
     arguments: tuple[Argument, ...]
+    """The memory that each argument takes."""
     collectives: tuple[Collective, ...]
+    """Each with its kind, mesh axes, bytes and source line."""
     advice: tuple[Advice, ...]
+    """What would save traffic or memory."""
     findings: tuple[Finding, ...]
     """What ``check`` finds."""
     uncounted: tuple[str, ...]

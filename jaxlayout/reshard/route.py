@@ -39,9 +39,13 @@ class Route(Drawable):
     """How an array gets from one layout to another. ``route`` makes one; all figures are bytes per device."""
 
     src: TensorLayout
+    """The layout that the array starts in."""
     dst: TensorLayout
+    """The layout that it ends in."""
     dtype: np.dtype
+    """Of the array."""
     memory: int | None
+    """The limit on ``peak_bytes``, if there is one."""
     _chain: Chain = field(compare=False)
 
     def _bytes(self, elements: int) -> int:
@@ -49,6 +53,7 @@ class Route(Drawable):
 
     @property
     def steps(self) -> tuple[RouteStep, ...]:
+        """In order, each with its ``kind``, ``collectives`` and ``bytes_received``."""
         chunks = self._chain.chunks
         return tuple(
             RouteStep(h.name, chunks * h.collectives, self._bytes(chunks * h.received)) for h in self._chain.hops
@@ -56,6 +61,7 @@ class Route(Drawable):
 
     @property
     def collectives(self) -> int:
+        """How many there are, over all steps."""
         return self._chain.collectives
 
     @property

@@ -40,9 +40,11 @@ class TrainingPlan(Drawable):
     The batch may have any number of rows. Keywords go to the optimizer. An nnx object is updated in place.
     """
     mesh: Mesh
+    """The mesh that all of the plan's shardings are on."""
     shardings: Any
     """Of the parameters; for an nnx module, of ``nnx.state(module)``."""
     batch_shardings: Any
+    """Where the step wants the batch."""
     arg_shardings: tuple[Any, ...]
     """One tree for each further argument. Put frozen weights there once, or the step copies them at every call."""
     tx: optax.GradientTransformation
@@ -82,11 +84,9 @@ class TrainingPlan(Drawable):
     def evaluate(self, params: Any, batch: Any, /, *args: Any, fn: Callable[..., Any] | None = None) -> Any:
         """What ``step`` gives as its value, with no gradient and within the plan's memory. ``params`` do not change.
 
-        Args:
-            batch: Any number of rows.
-            args: They need not be the step's, so a dropout key may be left out.
-            fn: A function of the same arguments to run in place of the loss, for metrics or predictions. Its result
-                is returned as it is. Each new function is compiled, so make it once.
+        The batch may have any number of rows. ``args`` need not be the step's, so a dropout key may be left out.
+        ``fn``, a function of the same arguments, runs in place of the loss, for metrics or predictions. Its result is
+        returned as it is. Each new function is compiled, so make it once.
         """
         return self._evaluation(fn, params, batch, args)
 
