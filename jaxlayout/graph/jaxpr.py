@@ -335,7 +335,21 @@ def _scan(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
 def _while(op: Op, args: list[Any], test: Callable[..., list[Any]], body: Callable[..., list[Any]]) -> list[Any]:
     first = op.params["cond_nconsts"]
     last = first + op.params["body_nconsts"]
-    return jax.lax.while_loop(lambda c: test(*args[:first], *c)[0], lambda c: body(*args[first:last], *c), args[last:])
+
+    def goes_on(carry: list[Any]) -> Any:
+        return test(*args[:first], *carry)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        return body(*args[first:last], *carry)
+
+    def step_those_running(carry: list[Any]) -> list[Any]:
+        running = goes_on(carry)
+        masks = (jax.lax.expand_dims(running, range(running.ndim, x.ndim)) for x in carry)
+        return list(map(jax.numpy.where, masks, step(carry), carry))
+
+    if op.bodies[0].outputs[0].shape:  # under vmap, each entry of the leading dimensions has a test of its own
+        return jax.lax.while_loop(lambda carry: goes_on(carry).any(), step_those_running, args[last:])
+    return jax.lax.while_loop(goes_on, step, args[last:])
 
 
 def _remat(op: Op, args: list[Any], body: Callable[..., list[Any]]) -> list[Any]:

@@ -87,7 +87,8 @@ class Independence:
     def wanted_of(self, op: Op, body: Graph) -> list[Form]:
         """The form in which the op takes each output of one of its bodies."""
         if op.name == "while" and body is op.bodies[0]:
-            return [None]
+            forms = self._forms_at_test(op)
+            return list(forms) if len(forms) == 1 else [None]
         pairs = zip(body.outputs, op.outputs, strict=True)
         return [_shifted(self.form(y), len(x.shape) - len(y.shape)) for x, y in pairs]
 
@@ -110,7 +111,12 @@ class Independence:
             at_end = self._mismatches(op, body.outputs, self.wanted_of(op, body))
             return any(at_end) or any(self.meetings(body)) or not self.opened.isdisjoint(body.ops)
 
-        return any(map(meets, op.bodies))
+        return any(map(meets, op.bodies)) or (op.name == "while" and len(self._forms_at_test(op)) > 1)
+
+    def _forms_at_test(self, op: Op) -> set[Form]:
+        """A ``while`` under ``vmap`` tests each entry of its carries' leading dimensions, so those must agree."""
+        rank = len(op.bodies[0].outputs[0].shape)
+        return {form if isinstance(form, Place) and form.dim < rank else None for form in map(self.form, op.outputs)}
 
     def _index(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -257,6 +263,9 @@ def _ports(op: Op) -> list[_Port]:
     feeding = defaultdict(list)
     for link in (*op.entries, *op.carries, *op.exits):
         feeding[link.target].append(link)
+    if op.name == "while" and (test := op.bodies[0].outputs[0]).shape:
+        for value in op.outputs:
+            feeding[value].append(Link(test, value))
     return [_Port(group, [x for y in group for x in feeding[y]]) for group in (*groups, *([y] for y in results))]
 
 
