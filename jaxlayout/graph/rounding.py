@@ -15,7 +15,8 @@ def keeps_terms(op: Op, groups: Groups) -> bool:
     # Integer division and casts to integers round, and an extended dtype such as flax's fm32 has its own addition.
     if not all(jnp.issubdtype(value.dtype, jnp.inexact) for value in values):
         return False
-    return op.name != "reduce_precision" and not _loses_small_terms(op)
+    # A declared kernel may round in any way inside.
+    return op.name not in ("reduce_precision", "declared_kernel") and not _loses_small_terms(op)
 
 
 def _loses_small_terms(op: Op) -> bool:

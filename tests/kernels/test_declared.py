@@ -113,3 +113,23 @@ def test_other_bad_input_is_refused():
         jl.kernel(jnp.convolve, "_, _, -> _")(X[0, 0], X[0, 0], "same")
     with pytest.raises(jl.LayoutError, match="flops must be a number"):
         jl.kernel(jnp.sin, "b -> b", flops=-1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "signature", "message"),
+    [
+        (jnp.sin, "b _ _ -> _ _ _", "its shape is (8, 3, 4) on the whole and (2, 3, 4) on a piece"),
+        (lambda x: x.reshape(24, 4).reshape(x.shape), "b _ _ -> b _ _", "fails on a piece of its operands"),
+    ],
+)
+def test_a_function_that_does_not_suit_a_piece_is_refused(fn, signature, message):
+    graph, _ = trace(jl.kernel(fn, signature), X)
+    (op,) = (op for op, _ in walk(graph) if not op.bodies)
+    with pytest.raises(jl.LayoutError, match=re.escape(message)):
+        resized(op, [X[:2]], [X[:2].shape])
+
+
+def test_a_function_with_a_shard_map_is_refused():
+    mapped = jax.shard_map(jnp.sin, mesh=mesh_of(data=4), in_specs=P("data"), out_specs=P("data"))
+    with pytest.raises(jl.LayoutError, match="has a shard_map"):
+        jl.kernel(mapped, "b ... -> b ...")(X)

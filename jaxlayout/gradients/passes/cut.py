@@ -27,7 +27,7 @@ def cut_batch(graph: Graph, context: Context) -> Graph:
     if pieces is None:
         return graph
     apart, pieces = followed(graph, batch, pieces)
-    _warn_if_whole(apart, batch)
+    _warn_if_whole(apart, batch, pieces)
     cut = cut_into(apart, pieces)
     drop_last_casts(cut, range(len(context.targets)))
     return cut
@@ -70,7 +70,7 @@ def cut_into(apart: Independence, pieces: Pieces) -> Graph:
     return pruned(cut, cut.outputs, keeps_effects=True)
 
 
-def _warn_if_whole(apart: Independence, batch: list[Value]) -> None:
+def _warn_if_whole(apart: Independence, batch: list[Value], pieces: Pieces) -> None:
     """Micro-batches bound nothing if much of the arithmetic on the batch needs all rows at once."""
     graph, work = apart.graph, {True: 0.0, False: 0.0}
     with_rows = {value for value in downstream(graph, batch) if value in apart.places}
@@ -80,8 +80,10 @@ def _warn_if_whole(apart: Independence, batch: list[Value]) -> None:
     if work[False] > work[True] / 4:
         whole = [op for op in graph.ops if not apart.is_piecewise(op) and not with_rows.isdisjoint(op.inputs)]
         cause = max(whole, key=flops)
+        remedy = "If it treats rows apart, declare that with jaxlayout.kernel."
+        if pieces.is_padded and follow_rows(graph, batch, False).is_piecewise(cause):
+            remedy = f"That is only because of padding: use a multiple of {pieces.devices * pieces.count} rows."
         warn(
             f"Much of the loss runs on the whole batch at once, because {cause.name} at {cause.source} may mix the "
-            "rows, or has an effect. The result is exact, but micro-batches save little memory. If it treats rows "
-            "apart, declare that with jaxlayout.kernel."
+            f"rows, or has an effect. The result is exact, but micro-batches save little memory. {remedy}"
         )

@@ -19,6 +19,7 @@ from jaxlayout.graph.analysis.linearity import operand_groups
 from jaxlayout.graph.analysis.regions import Region, regions
 from jaxlayout.graph.analysis.rows import follow_rows, row_count
 from jaxlayout.graph.jaxpr import Graph, Op, Value, retraced
+from jaxlayout.graph.kernels.declared import KERNEL
 from jaxlayout.graph.walk import SEPARATE, Values, downstream, propagate, spreader, walk
 
 
@@ -68,7 +69,8 @@ class _Scaling:
         if op.name in SEPARATE:
             return True
         scaled = {at for at, value in enumerate(op.inputs) if value in self._scaled}
-        groups = operand_groups(op) if scaled and not op.bodies else ()
+        # A declared kernel may work in float16 inside.
+        groups = operand_groups(op) if scaled and not op.bodies and op.name != KERNEL else ()
         return any(scaled <= set(group) and all(self._is_multiple(op.inputs[at]) for at in group) for group in groups)
 
     def _offer(self, op: Op) -> None:

@@ -21,8 +21,8 @@ from jax.sharding import PartitionSpec
 from jaxlayout import compat
 from jaxlayout.errors import LayoutError, brief
 from jaxlayout.graph.analysis.arithmetic import graph_flops
-from jaxlayout.graph.factors import Rule, Shapes, build
-from jaxlayout.graph.jaxpr import Op, trace
+from jaxlayout.graph.factors import Groups, Rule, Shapes, build
+from jaxlayout.graph.jaxpr import Op, equations, trace
 from jaxlayout.graph.kernels.signatures import Names, Signature
 from jaxlayout.graph.rules import register
 from jaxlayout.graph.subgraphs import pruned
@@ -78,11 +78,29 @@ def kernel(
             jaxpr, made = jax.make_jaxpr(whole, return_shape=True)(*map(_untyped, leaves))
         if any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts):
             raise LayoutError(f"{name} closes over a traced array, or has one as a keyword. Pass it as an operand.")
+        inside = {primitive.name for primitive, _ in equations(jaxpr)}
+        if "shard_map" in inside:
+            raise LayoutError(
+                f"{name} has a shard_map, but a kernel is given one device's piece. Declare the function inside the "
+                "shard_map in its place, or leave out jaxlayout.kernel, since a shard_map is read as it is."
+            )
         made_shapes = [x.shape for x in jax.tree.leaves(made)]
         results = words.names("result", made_shapes)
         words.require_one_size_each(operands + results, shapes + made_shapes)
-        count = _counter(flops, operands, shapes)
-        declaration = Declaration(name, lambda *xs: jax.tree.leaves(whole(*xs)), operands, results, count)
+
+        def on_piece(*xs: Any) -> list[Any]:
+            try:
+                found = jax.tree.leaves(whole(*xs))
+            except (TypeError, ValueError) as error:
+                raise LayoutError(
+                    f"{name} fails on a piece of its operands, with shapes {[jnp.shape(x) for x in xs]}. Have it read "
+                    f'the sizes of named dimensions from its operands, or write "_" for them in "{signature}": {error}'
+                ) from error
+            words.require_whole(results, made_shapes, [jnp.shape(x) for x in found])
+            return found
+
+        count, is_plain = _counter(flops, operands, shapes), "custom_vjp_call" not in inside
+        declaration = Declaration(name, on_piece, operands, results, count, has_linear_gradient=is_plain)
         return jax.tree.unflatten(jax.tree.structure(made), _call(declaration, *leaves))
 
     return declared
@@ -95,6 +113,9 @@ class Declaration:
     operands: tuple[Names, ...]
     results: tuple[Names, ...]
     flops: Callable[[Shapes], float] | None
+    has_linear_gradient: bool = False
+    """Whether its gradient is surely linear in the cotangents. A ``custom_vjp`` may clip them, or add to them."""
+    linear: Groups = ()
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.operands} -> {self.results}"
@@ -178,6 +199,8 @@ def _backward(forward: Declaration, operands: Sequence[Any], cotangents: Sequenc
     trained = [i for i, x in enumerate(operands) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
     seeded = [i for i, x in enumerate(cotangents) if x.dtype != jax.dtypes.float0]
     count = len(operands)
+    # Padding is masked in the cotangents, so each must have every name that any has.
+    is_linear = forward.has_linear_gradient and len({frozenset(forward.results[i]) - {None} for i in seeded}) == 1
 
     def gradients(*xs: Any) -> list[Any]:
         def of_trained(given: dict[int, Any]) -> list[Any]:
@@ -193,6 +216,7 @@ def _backward(forward: Declaration, operands: Sequence[Any], cotangents: Sequenc
         (*forward.operands, *(forward.results[i] for i in seeded)),
         tuple(forward.operands[i] for i in trained),
         _scaled(forward.flops, _BACKWARD_PASS, lambda shapes: shapes[:count]),
+        linear=(tuple(range(count, count + len(seeded))),) if is_linear else (),
     )
     grads = dict(zip(trained, _call(backward, *operands, *(cotangents[i] for i in seeded)), strict=True))
     return tuple(map(grads.get, range(count)))
@@ -212,12 +236,12 @@ def _batched(operands: Sequence[Any], dims: Sequence[int | None], declaration: D
         assert flops is not None
         return shapes[axes.index(0)][0] * flops([s if a is None else s[1:] for s, a in zip(shapes, axes, strict=True)])
 
-    mapped = Declaration(
-        declaration.name,
-        jax.vmap(declaration.run, axes),
-        tuple(names if a is None else (name, *names) for names, a in zip(declaration.operands, axes, strict=True)),
-        tuple((name, *names) for names in declaration.results),
-        None if flops is None else count,
+    mapped = dataclasses.replace(
+        declaration,
+        fn=jax.vmap(declaration.run, axes),
+        operands=tuple(x if a is None else (name, *x) for x, a in zip(declaration.operands, axes, strict=True)),
+        results=tuple((name, *names) for names in declaration.results),
+        flops=None if flops is None else count,
     )
     moved = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
     return _primitive.bind(*moved, declaration=mapped), [0] * len(mapped.results)
@@ -253,4 +277,4 @@ def _flops(op: Op) -> float:
     return graph_flops(pruned(body, body.outputs), heavy_only=True)
 
 
-register(KERNEL, _dims, flops=_flops, heavy=True, local=True)
+register(KERNEL, _dims, linear=lambda op: op.params["declaration"].linear, flops=_flops, heavy=True, local=True)

@@ -68,3 +68,14 @@ class Signature(NamedTuple):
                         f'In the signature "{self.text}", "{name}" has size {seen[name][0]} in {seen[name][1]}, '
                         f'but {size} in {here}. Write "_" for a dimension that must stay whole.'
                     )
+
+    def require_whole(self, names: Sequence[Names], whole: Shapes, on_piece: Shapes) -> None:
+        """A result's dimensions that have no name must be as long on a piece as on the whole."""
+        for i, (own, before, after) in enumerate(zip(names, whole, on_piece, strict=True)):
+            sizes = zip(own, before, after, strict=False)
+            if len(before) != len(after) or any(name is None and old != new for name, old, new in sizes):
+                raise LayoutError(
+                    f'By the signature "{self.text}", only the named dimensions of result {i} may change, but its '
+                    f"shape is {before} on the whole and {after} on a piece. Name each dimension that follows an "
+                    'operand\'s, or write "_" in the operand.'
+                )
