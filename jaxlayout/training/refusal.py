@@ -32,6 +32,9 @@ def nothing_fits(search: Search) -> LayoutError:
         lines.append("Its largest activations on a device, by estimate:")
         lines += [f"  {size(x.nbytes)} in {x.arrays}, made at {x.source}" for x in values]
     lines += [f"The step fails with {keywords}: {error}" for keywords, error in space.dropped.items()]
+    rows, data = space.job.rows, smallest.candidate.setting.mesh.data
+    if rows % data and "batch" in memory_parts(smallest):
+        lines.append(f"Each device holds the whole batch, since {rows} rows do not divide over {data} devices.")
     if not space.meshes.is_pinned:
         lines.append(_other_devices(search))
     lines.append(_advice(search, smallest))
