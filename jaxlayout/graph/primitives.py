@@ -129,6 +129,14 @@ def cut_borders(op: Op, axis: int) -> list[tuple[int, int]] | None:
     return None
 
 
+def slice_window(op: Op) -> list[tuple[int, int, int]]:
+    """Each dimension that a slice cuts, with its start and stop. Empty if it has strides, or leaves nothing."""
+    if set(op.params["strides"] or [1]) != {1} or 0 in op.outputs[0].shape:
+        return []
+    sides = enumerate(zip(op.params["start_indices"], op.params["limit_indices"], op.inputs[0].shape, strict=True))
+    return [(dim, start, stop) for dim, (start, stop, size) in sides if stop - start != size]
+
+
 def borders_scaled(op: Op, axis: int, numerator: int, denominator: int) -> dict[str, Any]:
     """The parameters of a join, split, slice or pad, when every position along ``axis`` is scaled by a fraction."""
 

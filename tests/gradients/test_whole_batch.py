@@ -47,6 +47,13 @@ def checked(loss, x=X, **options):
     return jl.report(compiled)
 
 
+def checked_rows(loss, rows, **options):
+    """The same with ``whole_batch``, for a number of rows that the devices need not divide."""
+    compiled = jax.jit(gradient(loss, whole_batch=True, **options)[0]).lower(PARAMS, X[:rows]).compile()
+    assert_close(compiled(PARAMS, X[:rows]), jax.jit(jax.value_and_grad(loss))(PARAMS, X[:rows]), rtol=1e-3, atol=1e-4)
+    return jl.report(compiled)
+
+
 @functools.cache
 def plain_mean():
     return checked(lambda params, x: errors(params, x).mean(), microbatches=4)
@@ -240,3 +247,64 @@ def test_an_unused_value_does_not_keep_logits_whole():
 
     x = np.float32(np.random.default_rng(1).normal(size=(4, 509, 32)))
     assert checked(loss, x, tile="130 kB").peak_bytes < 0.5 * checked(loss, x).peak_bytes
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [lambda x: x[:, :-1], lambda x: jax.nn.log_softmax(30 * jnp.tanh(x))[:, 7:-1], lambda x: x[:, 1:, :500]],
+    ids=["the shift", "after a softmax", "with padded words"],
+)
+def test_logits_are_tiled_through_a_slice(cut):
+    def loss(params, x):
+        return jnp.square(jax.nn.logsumexp(cut(x @ params["up"][0]), 2) + cut(x @ params["up"][1])[..., 0]).mean()
+
+    x = np.float32(np.random.default_rng(1).normal(size=(4, 509, 32)))
+    assert checked(loss, x, tile="130 kB").peak_bytes < 0.5 * checked(loss, x).peak_bytes
+
+
+@pytest.mark.parametrize("options", [{}, {"fsdp": "data", "remat": True}], ids=str)
+def test_a_learned_bias_for_each_pair_of_positions_is_tiled(options):
+    def loss(params, x):
+        positions = jnp.arange(x.shape[1])
+        bias = params["down"][0, jnp.clip(positions[:, None] - positions, -8, 8) + 8, 0]
+
+        def layer(x, w):
+            return x + jax.nn.softmax(x @ w["up"][:, :32] @ x.mT / 8 + bias) @ x, None
+
+        return jnp.square(jax.lax.scan(layer, x, params)[0]).mean()
+
+    x = np.float32(np.random.default_rng(1).normal(size=(4, 1021, 32)))
+    assert checked(loss, x, tile="130 kB", **options).peak_bytes < 1021 * 1021 * 4  # less than the bias alone
+
+
+@pytest.mark.parametrize("rows", [32, 29])
+def test_rows_stay_apart_in_a_loop_that_each_row_ends_for_itself(rows):
+    def loss(params, x):
+        def shrunk(row):
+            return jax.lax.while_loop(lambda c: jnp.abs(c[1]).max() > 2, lambda c: (c[0] + 1, 0.9 * c[1]), (0, row))
+
+        trips, y = jax.vmap(shrunk)(jax.lax.stop_gradient(tower(params, x)))
+        return (errors(params, y).mean(1) * trips).mean()
+
+    cut, whole = (checked_rows(loss, rows, microbatches=count) for count in (4, 1))
+    assert cut.peak_bytes < 0.7 * whole.peak_bytes
+
+
+def test_a_declared_kernel_is_cut_when_the_rows_do_not_divide():
+    def loss(params, x):
+        return jnp.square(jl.kernel(tower, "..., ..., b t _ -> b t _")(params, x)).mean()
+
+    cut, whole = (checked_rows(loss, 29, microbatches=count) for count in (4, 1))
+    assert cut.peak_bytes < 0.7 * whole.peak_bytes
+
+
+def test_padding_is_not_masked_through_a_custom_derivative():
+    layer = jax.custom_vjp(jnp.matmul)
+    layer.defvjp(lambda x, w: (x @ w, (x, w)), lambda xw, g: jax.vjp(jnp.matmul, *xw)[1](g + 0.01))
+
+    def loss(params, x):
+        return jnp.sin(jl.kernel(layer, "b t _, ... -> b t _")(x, params["up"][0])).mean()
+
+    with pytest.warns(jl.LayoutWarning) as caught:
+        checked_rows(loss, 29, microbatches=4)
+    assert any("use a multiple of 16 rows" in str(x.message) for x in caught)

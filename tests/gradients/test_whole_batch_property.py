@@ -67,6 +67,13 @@ def until_small(h, w, b):
     return dense(h, w) + scale[:, None, None]
 
 
+def each_until_small(h, w, b):
+    def halvings(x):
+        return lax.while_loop(lambda c: c[1].sum() > 1, lambda c: (c[0] + 1, c[1] / 2), (0, x))[0]
+
+    return dense(h, w) + jax.vmap(halvings)(b["mask"])[:, None, None] / 4
+
+
 def time_first(h, w, b):
     return dense(h.swapaxes(0, 1).reshape(-1, WIDTH), w).reshape(TOKENS, -1, WIDTH).swapaxes(0, 1)
 
@@ -80,8 +87,19 @@ def surprise(h, w, b):
     return h - optax.softmax_cross_entropy_with_integer_labels(logits, b["ids"])[..., None] / 8
 
 
-def attention(h, w, b):
-    scores = jnp.where(jnp.tri(TOKENS, dtype=bool), jnp.einsum("bqh,bkh->bhqk", h @ w, h), -1e9)
+def shifted(h, w, b):
+    logits = jax.nn.log_softmax(jnp.tanh(h @ jnp.tile(w, (1, 7))) + jnp.linspace(0, 1, 7 * WIDTH))
+    chosen = jnp.take_along_axis(logits[:, :-1], b["ids"][:, 1:, None], 2)
+    return h.at[:, 1:].add(chosen / 8 + logits[:, :-1].argmax(2, keepdims=True).clip(max=0))
+
+
+def biased(h, w, b):
+    distances = jnp.abs(jnp.arange(TOKENS)[:, None] - jnp.arange(TOKENS))
+    return attention(h, w, b, w[distances].transpose(2, 0, 1))
+
+
+def attention(h, w, b, bias=0):
+    scores = jnp.where(jnp.tri(TOKENS, dtype=bool), jnp.einsum("bqh,bkh->bhqk", h @ w, h) + bias, -1e9)
     return jnp.einsum("bhqk,bkh->bqh", jax.nn.softmax(scores) * jax.random.bernoulli(b["key"], 0.8, scores.shape), h)
 
 
@@ -97,6 +115,9 @@ LAYERS = {
     "embedding": lambda h, w, b: (h + w[b["ids"]]) @ w.T,
     "convolved": lambda h, w, b: lax.conv_general_dilated(h, w[None], (1,), "SAME", None, None, ("NWC", "WIO", "NWC")),
     "attention": attention,
+    "biased attention": biased,
+    "shifted logits": shifted,
+    "declared": lambda h, w, b: jl.kernel(dense, "b t _, ... -> b t _")(h, w),
     "recurrent": recurrent,
     "two batches": paired,
     "batch norm": lambda h, w, b: normed(h @ w),
@@ -126,6 +147,7 @@ LAYERS = {
     ),
     "branch": lambda h, w, b: lax.cond(b["mask"].sum() % 2 > 0, lambda: dense(h, w), lambda: normed(h) @ w),
     "while": until_small,
+    "a while a row": each_until_small,
     "over rows": lambda h, w, b: lax.map(lambda x: dense(x, w), h),
     "cotangent centred": lambda h, w, b: with_backward(lambda g: g - g.mean(0))(dense(h, w)),
     "cotangent clipped": lambda h, w, b: with_backward(lambda g: jnp.clip(g, -2e-3, 2e-3))(dense(h, w)),

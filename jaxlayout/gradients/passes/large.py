@@ -1,7 +1,7 @@
 """Which values of a gradient's graph take more than ``tile`` on a device, and which ops they tie together."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from jaxlayout.gradients.context import Context
 from jaxlayout.gradients.passes.collectives.activations import Activations
@@ -40,6 +40,8 @@ class Sizes:
         self.of_batch = _of_batch(graph, list(context.batch_of(graph)))
         constants = [x for op in ops for x in op.inputs if x.is_constant and len(x.shape) > 1 and is_float(x)]
         self.of_weights = downstream(graph, [*weights, *constants])
+        self.spread = spread_from_weights(graph, weights) - self.of_batch
+        self._spread_shapes = {x.shape for x in self.spread}  # which their cotangents have too
         # A mask or a cotangent that is made by broadcasting lies like the activations that it meets.
         self._like = {x.shape: x for op in ops for x in op.outputs if x in self.of_batch}
         stored = {x for op in ops if not op.name.startswith("reduce_") for x in op.inputs}
@@ -65,10 +67,23 @@ class Sizes:
         carried = (link.target for op in graph.ops if op.name in _LOOPS for link in op.carries)
         least = max([least, *(self.nbytes(x) for x in carried if x in self.of_batch and is_float(x))])
         for op in graph.ops:
-            made = (x for x in op.outputs if x in self.of_batch or x not in self.of_weights)
+            made = (
+                x
+                for x in op.outputs
+                if x in self.of_batch or x not in self.of_weights or x.shape in self._spread_shapes
+            )
             self.large.update(x for x in made if x.nbytes > least and self.nbytes(x) > least and op.name not in _LOOPS)
             for body in op.bodies if outside_shard_map(op) else ():
                 self._find_large(body, least)
+
+
+def spread_from_weights(graph: Graph, weights: Collection[Value]) -> set[Value]:
+    """What is looked up in a weight and has more entries than any weight, as a bias for each pair of positions has."""
+    most = max((math.prod(x.shape) for x in weights), default=0)
+    lookups = {op.outputs[0] for op, _ in walk(graph) if op.name == "gather" and math.prod(op.outputs[0].shape) > most}
+    if lookups:
+        lookups &= downstream(graph, weights) - downstream(graph, set(graph.inputs).difference(weights))
+    return {x for x in downstream(graph, lookups, lambda op: not is_heavy(op)) if math.prod(x.shape) > most}
 
 
 def _of_batch(graph: Graph, batch: list[Value]) -> set[Value]:

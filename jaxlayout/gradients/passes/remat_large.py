@@ -4,7 +4,8 @@ Each run of ops during which a large value is live gets a checkpoint. In attenti
 
     q, k, v = ...  [ scores = q @ k.T;  p = softmax(where(mask, scores));  mixed = p @ v ]  ...
 
-Before that, a large value that has no derivative and is cheap to make, as the mask is, moves to each of its readers.
+Before that, a large value that is cheap to make from small ones, as the mask or a bias by position is, moves to each of
+its readers.
 """
 
 import functools
@@ -15,6 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.gradients.passes.large import spread_from_weights
+from jaxlayout.gradients.passes.slices_first import with_slices_first
 from jaxlayout.graph.analysis.layers import Layers, has_product, ops_within, within_layer
 from jaxlayout.graph.analysis.shares import Shares
 from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups, trace
@@ -33,19 +36,19 @@ def without_large_residuals(shares: Shares, largest: float) -> Shares:
     largest = max([largest, *map(shares.nbytes, between)])
 
     def large(shares: Shares) -> set[Value]:
-        made = (value for op, _ in walk(shares.graph) for value in op.outputs)
-        return {
-            x for x in made if shares.nbytes(x) > largest and (x in shares.activations or x not in shares.of_weights)
-        }
+        made = {value for op, _ in walk(shares.graph) for value in op.outputs}
+        made -= shares.of_weights - shares.activations - spread_from_weights(shares.graph, shares.weights)
+        return {x for x in made if shares.nbytes(x) > largest}
 
-    if (graph := with_masks_at_readers(shares.graph, large(shares), shares.differentiated)) is not shares.graph:
-        shares = shares.of(graph)
+    shares = shares.of(with_slices_first(shares.graph, large(shares)))
+    shares = shares.of(with_masks_at_readers(shares.graph, large(shares), shares.differentiated & shares.activations))
     runs = _Runs(shares, large(shares))
     return shares.of(_retraced(shares.graph, runs.run)) if runs.is_needed else shares
 
 
-def with_masks_at_readers(graph: Graph, large: set[Value], differentiated: set[Value]) -> Graph:
-    masks = _Masks(graph, large, differentiated)
+def with_masks_at_readers(graph: Graph, large: set[Value], fixed: set[Value]) -> Graph:
+    """The ``fixed`` values stay where they are made."""
+    masks = _Masks(graph, large, fixed)
     return _retraced(graph, masks.run) if masks.is_needed else graph
 
 
@@ -64,11 +67,11 @@ class _Recipe:
 class _Masks:
     """Makes each mask again just before each op that reads it, inside a scan or a checkpoint too."""
 
-    def __init__(self, graph: Graph, large: set[Value], differentiated: set[Value]) -> None:
+    def __init__(self, graph: Graph, large: set[Value], fixed: set[Value]) -> None:
         self._masks: set[Value] = set()
         for op, _ in walk(graph):
             is_cheap = len(op.outputs) == 1 and not (op.bodies or op.has_effects or has_product(op)) and rule(op).known
-            is_candidate = is_cheap and op.outputs[0] in large and op.outputs[0] not in differentiated
+            is_candidate = is_cheap and op.outputs[0] in large and op.outputs[0] not in fixed
             if is_candidate and large.intersection(op.inputs) <= self._masks:
                 self._masks.add(op.outputs[0])
         self.is_needed = bool(self._masks)

@@ -56,7 +56,7 @@ def tile_large_values(graph: Graph, context: Context) -> Graph:
     if context.tile is None:
         return graph
     sizes = Sizes(graph, context)
-    graph = with_masks_at_readers(graph, sizes.large, sizes.of_weights)
+    graph = with_masks_at_readers(graph, sizes.large, sizes.of_weights - sizes.spread)
     for _ in range(_ROUNDS):
         tiler = _Tiler(sizes if sizes.graph is graph else Sizes(graph, context))
         if not tiler.tilings:
