@@ -129,7 +129,7 @@ def cut_borders(op: Op, axis: int) -> list[tuple[int, int]] | None:
     return None
 
 
-def slice_window(op: Op) -> list[tuple[int, int, int]]:
+def slice_borders(op: Op) -> list[tuple[int, int, int]]:
     """Each dimension that a slice cuts, with its start and stop. Empty if it has strides, or leaves nothing."""
     if set(op.params["strides"] or [1]) != {1} or 0 in op.outputs[0].shape:
         return []

@@ -249,16 +249,25 @@ def test_an_unused_value_does_not_keep_logits_whole():
     assert checked(loss, x, tile="130 kB").peak_bytes < 0.5 * checked(loss, x).peak_bytes
 
 
-@pytest.mark.parametrize(
-    "cut",
-    [lambda x: x[:, :-1], lambda x: jax.nn.log_softmax(30 * jnp.tanh(x))[:, 7:-1], lambda x: x[:, 1:, :500]],
-    ids=["the shift", "after a softmax", "with padded words"],
-)
-def test_logits_are_tiled_through_a_slice(cut):
-    def loss(params, x):
-        return jnp.square(jax.nn.logsumexp(cut(x @ params["up"][0]), 2) + cut(x @ params["up"][1])[..., 0]).mean()
+def spread(logits):
+    return jnp.square(jax.nn.logsumexp(logits, -1)).mean()
 
-    x = np.float32(np.random.default_rng(1).normal(size=(4, 509, 32)))
+
+SLICED = {
+    "the shift": lambda x, w: spread((x @ w)[:, :-1]),
+    "after a softmax": lambda x, w: spread(2 * jax.nn.log_softmax(30 * jnp.tanh(x @ w))[:, 7:-1]),
+    "twice, and with padded words": lambda x, w: spread((x @ w)[:, :-1][:, 9:, :500]),
+    "flattened": lambda x, w: spread((x.reshape(-1, 32) @ w).reshape(4, -1, 512)[:, :-1]),
+    "also read whole": lambda x, w: spread((logits := x @ w)[:, :-1]) + spread(logits[:, 2:]) + spread(logits),
+}
+
+
+@pytest.mark.parametrize("name", SLICED)
+def test_logits_are_tiled_through_a_slice(name):
+    def loss(params, x):
+        return SLICED[name](x, params["up"][0])
+
+    x = np.float32(np.random.default_rng(1).normal(size=(4, 1021, 32)))
     assert checked(loss, x, tile="130 kB").peak_bytes < 0.5 * checked(loss, x).peak_bytes
 
 

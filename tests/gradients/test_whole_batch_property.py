@@ -88,9 +88,10 @@ def surprise(h, w, b):
 
 
 def shifted(h, w, b):
-    logits = jax.nn.log_softmax(jnp.tanh(h @ jnp.tile(w, (1, 7))) + jnp.linspace(0, 1, 7 * WIDTH))
+    logits = jax.checkpoint(jnp.matmul)(h.reshape(-1, WIDTH), jnp.tile(w, (1, 7))).reshape(len(h), TOKENS, -1)
+    logits = jax.nn.log_softmax(jnp.tanh(logits + h @ jnp.tile(w.T, (1, 7))) + jnp.linspace(0, 1, 7 * WIDTH))
     chosen = jnp.take_along_axis(logits[:, :-1], b["ids"][:, 1:, None], 2)
-    return h.at[:, 1:].add(chosen / 8 + logits[:, :-1].argmax(2, keepdims=True).clip(max=0))
+    return h.at[:, 1:].add(chosen / 8 + logits[:, 1:, :20].mean(2, keepdims=True) / 8) + logits[-1:].mean() / 8
 
 
 def biased(h, w, b):

@@ -140,10 +140,10 @@ def generators(graph: Graph, members: list[Op], sizes: Sizes) -> list[Op]:
 
 
 def _pays(graph: Graph, members: set[Op], sizes: Sizes) -> bool:
-    """It does not if what the group hands on is as large as what it makes, as when a matmul's result is only split."""
+    """It does not if what the group hands on is about as large as what it makes, as when that is only sliced."""
     made = {value for op in members for value in op.outputs if value in sizes.of_batch}
     handed_on = made & {*graph.outputs, *(value for op in graph.ops if op not in members for value in op.inputs)}
-    return sum(map(sizes.nbytes, handed_on)) < max(map(sizes.nbytes, made))
+    return sum(map(sizes.nbytes, handed_on)) < 0.9 * max(map(sizes.nbytes, made))
 
 
 def _with_light_paths(graph: Graph, members: set[Op]) -> list[Op]:

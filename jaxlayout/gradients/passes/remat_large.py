@@ -25,6 +25,8 @@ from jaxlayout.graph.rules import rule
 from jaxlayout.graph.subgraphs import last_reads, subgraph
 from jaxlayout.graph.walk import Values, replay, walk
 
+_SLICES_IN_A_ROW = 3
+
 
 def without_large_residuals(shares: Shares, largest: float) -> Shares:
     """The graph of ``shares``, changed so that its derivative keeps no value of over ``largest`` bytes on a device.
@@ -40,7 +42,10 @@ def without_large_residuals(shares: Shares, largest: float) -> Shares:
         made -= shares.of_weights - shares.activations - spread_from_weights(shares.graph, shares.weights)
         return {x for x in made if shares.nbytes(x) > largest}
 
-    shares = shares.of(with_slices_first(shares.graph, large(shares)))
+    for _ in range(_SLICES_IN_A_ROW):
+        shares, before = shares.of(with_slices_first(shares.graph, large(shares), shares.activations)), shares
+        if shares is before:
+            break
     shares = shares.of(with_masks_at_readers(shares.graph, large(shares), shares.differentiated & shares.activations))
     runs = _Runs(shares, large(shares))
     return shares.of(_retraced(shares.graph, runs.run)) if runs.is_needed else shares

@@ -40,6 +40,8 @@ from jaxlayout.units import size
 
 _ROUNDS = 3
 """A further round takes the groups that overlapped another, and the pieces that are still too large."""
+_WORTHWHILE = 0.75
+"""A tiling that still holds more than this share of the largest value would only add copies of it."""
 
 
 class _Tiling(NamedTuple):
@@ -81,11 +83,13 @@ class _Tiler:
     def _plan(self, graph: Graph) -> None:
         graph = pruned(graph, graph.outputs, keeps_effects=True)  # an unused op would ask for its operands whole
         position, last, taken = {op: at for at, op in enumerate(graph.ops)}, last_reads(graph), set[Op]()
-        for members in groups(graph, self.sizes):
+        found = [(members, generators(graph, members, self.sizes)) for members in groups(graph, self.sizes)]
+        for members, cheap in found:  # these ops run again with their group, so their operands must last until then
+            last |= {x: max(last[x], position[members[0]]) for x in subgraph(cheap, []).inputs}
+        for members, cheap in found:
             start, stop = position[members[0]], position[members[-1]] + 1
             ops = graph.ops[start:stop]
             if taken.isdisjoint(ops):
-                cheap = generators(graph, members, self.sizes)
                 earlier = [op for op in cheap if position[op] < start]
                 span = subgraph(earlier + ops, [y for op in ops for y in op.outputs if last.get(y, 0) >= stop])
                 if tiling := self._best(span, members, cheap):
@@ -103,7 +107,7 @@ class _Tiler:
         large = sorted((y for op in inside for y in op.outputs if y in sizes.large), key=sizes.nbytes, reverse=True)
         scored = [(self._score(tiling, large), tiling) for tiling in self._candidates(span, {*inside, *cheap}, large)]
         (peak, *_), best = min(scored, key=lambda pair: pair[0], default=((math.inf,), None))
-        if peak < sizes.nbytes(large[0]):
+        if peak <= max(sizes.tile, _WORTHWHILE * sizes.nbytes(large[0])):
             return best
         maker = next(op for op in inside if large[0] in op.outputs)
         self.left.append(f"{large[0].dtype}{list(large[0].shape)} at {maker.source}")
