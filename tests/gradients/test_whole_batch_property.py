@@ -267,7 +267,10 @@ def test_equals_plain_jax_on_the_whole_batch(seed):
     grad_fn = jl.value_and_grad(loss, tx, has_aux=True, has_state=True, whole_batch=True, **case.options)
     with jax.set_mesh(mesh) if seed % 2 else contextlib.nullcontext():
         got = jax.device_get(jax.jit(grad_fn)(jax.device_put(params, shardings), batch, state, key))
-    (value, (aux, next_state)), grads = jax.device_get(jax.jit(jax.value_and_grad(plain, has_aux=True))(params, batch))
+    reference = jax.value_and_grad(plain, has_aux=True)
+    (value, (aux, next_state)), grads = jax.device_get(jax.jit(reference)(params, batch))
+    if any(np.isnan(x).any() for x in grads.values()):  # under jit, plain JAX's gradient of a maximum can be NaN
+        (value, (aux, next_state)), grads = jax.device_get(reference(*jax.device_put((params, batch))))
     want = (value, jax.tree.map(lambda x: x[None], aux), next_state), grads
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), path
