@@ -194,8 +194,8 @@ class Workload:
         self._splits = Splits(gradient.graph, layouts, program.schedule.fusion.live)
         self.time = Time(program.schedule, self)
         self.memory = Memory(list(program.buffers), lambda x: Share(program.buffers[x], self._fraction(x.value)))
-        pieces = np.array([kind in (Kind.PIECE, Kind.SAVED) for kind in Kind]) / gradient.rows
-        self.row_bytes = self.memory.sizes(pieces) / [program.entries.get(x, 1) for x in self.memory.buffers]
+        per_row = np.array([kind in (Kind.PIECE, Kind.SAVED) for kind in Kind]) / gradient.rows
+        self.row_bytes = self.memory.sizes(per_row) / [program.entries.get(x, 1) for x in self.memory.buffers]
         """For each buffer that holds rows, the bytes of one row in one layer."""
         self.mask_bytes = self.memory.sizes(np.array([kind is Kind.FIXED for kind in Kind]))
         """The bytes of each buffer that is made of neither rows nor weights, as an attention mask is."""
