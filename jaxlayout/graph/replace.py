@@ -30,4 +30,9 @@ def replaced(graph: Graph, replacements: Mapping[Op, Replacement]) -> Graph:
         with op.settings():
             return op.rebuild(xs, lambda body, ys: replay(body, ys, run))
 
-    return trace(lambda *xs: replay(graph, xs, run), *(value.aval for value in graph.inputs))[0]
+    return rewritten(graph, lambda graph, xs: replay(graph, xs, run))
+
+
+def rewritten(graph: Graph, run: Callable[[Graph, Sequence[Any]], Sequence[Any]]) -> Graph:
+    """The graph of ``run(graph, inputs)``. Unlike those of ``retraced``, the inputs keep the layouts in their types."""
+    return trace(lambda *xs: run(graph, xs), *(value.aval for value in graph.inputs))[0]

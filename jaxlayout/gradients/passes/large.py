@@ -81,8 +81,9 @@ def spread_from_weights(graph: Graph, weights: Collection[Value]) -> set[Value]:
     """What is looked up in a weight and has more entries than any weight, as a bias for each pair of positions has."""
     most = max((math.prod(x.shape) for x in weights), default=0)
     lookups = {op.outputs[0] for op, _ in walk(graph) if op.name == "gather" and math.prod(op.outputs[0].shape) > most}
-    if lookups:
-        lookups &= downstream(graph, weights) - downstream(graph, set(graph.inputs).difference(weights))
+    if not lookups:
+        return set()
+    lookups &= downstream(graph, weights) - downstream(graph, set(graph.inputs).difference(weights))
     return {x for x in downstream(graph, lookups, lambda op: not is_heavy(op)) if math.prod(x.shape) > most}
 
 

@@ -20,7 +20,8 @@ from jaxlayout.gradients.passes.large import spread_from_weights
 from jaxlayout.gradients.passes.slices_first import with_slices_first
 from jaxlayout.graph.analysis.layers import Layers, has_product, ops_within, within_layer
 from jaxlayout.graph.analysis.shares import Shares
-from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups, trace
+from jaxlayout.graph.jaxpr import Graph, Op, Value, scan_groups
+from jaxlayout.graph.replace import rewritten
 from jaxlayout.graph.rules import rule
 from jaxlayout.graph.subgraphs import last_reads, subgraph
 from jaxlayout.graph.walk import Values, replay, walk
@@ -48,17 +49,13 @@ def without_large_residuals(shares: Shares, largest: float) -> Shares:
             break
     shares = shares.of(with_masks_at_readers(shares.graph, large(shares), shares.differentiated & shares.activations))
     runs = _Runs(shares, large(shares))
-    return shares.of(_retraced(shares.graph, runs.run)) if runs.is_needed else shares
+    return shares.of(rewritten(shares.graph, runs.run)) if runs.is_needed else shares
 
 
 def with_masks_at_readers(graph: Graph, large: set[Value], fixed: set[Value]) -> Graph:
     """The ``fixed`` values stay where they are made."""
     masks = _Masks(graph, large, fixed)
-    return _retraced(graph, masks.run) if masks.is_needed else graph
-
-
-def _retraced(graph: Graph, run: Callable[[Graph, Sequence[Any]], list[Any]]) -> Graph:
-    return trace(lambda *xs: run(graph, xs), *(value.aval for value in graph.inputs))[0]
+    return rewritten(graph, masks.run) if masks.is_needed else graph
 
 
 @dataclass(frozen=True, eq=False)

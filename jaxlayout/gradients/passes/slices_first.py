@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jaxlayout.graph import primitives
 from jaxlayout.graph.analysis.layers import is_checkpoint
 from jaxlayout.graph.analysis.splits import JOINS, Place, split_at
-from jaxlayout.graph.jaxpr import Graph, Op, Value, trace
-from jaxlayout.graph.replace import replaceable
+from jaxlayout.graph.jaxpr import Graph, Op, Value
+from jaxlayout.graph.replace import replaceable, rewritten
 from jaxlayout.graph.rules import DENSE_PRODUCTS, rule
 from jaxlayout.graph.subgraphs import pruned
 from jaxlayout.graph.walk import Values, holds, walk
@@ -53,7 +53,7 @@ def with_slices_first(graph: Graph, large: set[Value], activations: set[Value]) 
     mover = _Mover(graph, large, activations)
     if not mover.moved:
         return graph
-    new, _ = trace(lambda *xs: mover.run(graph, xs), *(value.aval for value in graph.inputs))
+    new = rewritten(graph, mover.run)
     return pruned(new, new.outputs, keeps_effects=True)
 
 
